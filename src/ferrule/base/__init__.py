@@ -1,0 +1,1 @@
+"""Errors, folders, safe writes and facts about the machine."""

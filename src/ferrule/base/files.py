@@ -1,0 +1,54 @@
+"""Where Ferrule keeps things, and writes that never leave half a file."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+
+def home() -> Path:
+    """The folder of everything that Ferrule stores. It may not exist yet."""
+    chosen = os.environ.get("FERRULE_HOME")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("ferrule", appauthor=False)
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write to a temporary file that takes the name `path` only once it is whole and on disk."""
+    temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with temporary.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """The bytes that `make` returns, kept on disk under `key`, which must be fit for a file name.
+
+    A cache only saves time: a damaged entry is made again, and a folder that cannot be written is done without.
+    """
+    path = home() / kind / key
+
+    def checksum(content: bytes) -> bytes:
+        return hashlib.sha256(key.encode() + content).digest()
+
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == checksum(content := stored[32:]):
+            return content
+    content = make()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(checksum(content) + content)
+    return content

@@ -1,0 +1,1 @@
+"""The parts that models share, as plain functions over the graph."""

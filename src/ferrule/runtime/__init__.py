@@ -1,0 +1,1 @@
+"""Runs requests on a compiled model: cache pages, scheduling and sampling."""
