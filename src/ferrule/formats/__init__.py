@@ -1,0 +1,1 @@
+"""Tensor types and file types: how weights are stored, decoded and encoded."""
