@@ -1,0 +1,60 @@
+"""How much of the machine this process may use. In a container that is less than it can see."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from ferrule.base.errors import Error
+
+MOST_THREADS = 512
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores, less those that the affinity mask or a CPU quota rule out."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for group in _control_groups(root, "cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            if len(quota := _numbers(group, names)) == 2:
+                limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def thread_count(requested: int | None) -> int:
+    if requested is None:
+        return usable_cores()
+    if isinstance(requested, bool) or not isinstance(requested, int) or not 1 <= requested <= MOST_THREADS:
+        raise Error(f"The number of threads must be a whole number from 1 to {MOST_THREADS}, not {requested!r}.")
+    return requested
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes that this process can still take."""
+    limits = [psutil.virtual_memory().available]
+    for group in _control_groups(root, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            limits += [limit - psutil.Process().memory_info().rss for limit in _numbers(group, [name])]
+    return max(min(limits), 0)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's Linux control group and of those above it, in both versions of the layout."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
+
+
+def _numbers(folder: Path, names: list[str]) -> list[int]:
+    """The numbers in these files. "No limit" is written as `max` or -1, which do not count."""
+    try:
+        return [int(word) for name in names for word in (folder / name).read_text().split() if word.isdigit()]
+    except OSError:
+        return []

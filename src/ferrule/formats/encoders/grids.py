@@ -1,0 +1,158 @@
+"""Rounding four or eight weights at once, to the best point of a grid.
+
+The search is exact. A point's error is the sum of those of its two halves, and far fewer halves occur than points, so
+each half is costed once and each point takes a single comparison.
+"""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+
+from ferrule import jit
+from ferrule.formats.encoders.lanes import Vectors
+from ferrule.formats.encoders.packing import Packer
+from ferrule.formats.encoders.rounding import Fit, Line, Rounder, SubBlock, Tally, ratio
+from ferrule.formats.terms import Arithmetic, Lookup, Signed, Term
+from ferrule.jit import Index, Value, Variable, f32, i32, i64
+
+_TOGETHER = 8  # points with the same second half that one turn of the loop compares
+_TAG_BITS = 7  # a half's number rides in the lowest bits of its cost
+
+
+class Grid:
+    def __init__(self, lookup: Lookup) -> None:
+        self.lookup = lookup
+        self._points = points = lookup.table
+        self.width = points.shape[1]
+        self._levels, ranks = np.unique(points, return_inverse=True)
+        # A half is numbered by the ranks of its values, as digits.
+        self._halves = len(self._levels) ** (self.width // 2)
+        assert self._halves <= 1 << _TAG_BITS
+        first, second = (ranks.reshape(len(points), 2, -1) @ len(self._levels) ** np.arange(self.width // 2)).T
+        self._point_of = np.zeros((self._halves, 1 << _TAG_BITS), np.int32)
+        self._point_of[second, first] = np.arange(len(points))
+        turns = []
+        for half in np.unique(second):
+            partners = first[second == half]
+            padded = np.resize(partners, (-(-len(partners) // _TOGETHER), _TOGETHER))
+            turns += [[half, *some] for some in padded]
+        self._turns = np.array(turns, np.int32)
+        self._costs = [Vectors.new(f32, self._halves) for _ in range(2)]
+
+    def nearest(self, x: list[Value], importance: list[Value]) -> tuple[Value, list[Value]]:
+        """The number and the values of the point with the least weighted squared distance from `x`."""
+        lanes, tag_mask = jit.target().lanes, (1 << _TAG_BITS) - 1
+        for side, stored in enumerate(self._costs):
+            costs = [f32(1e-20, lanes)]  # so that no tagged cost is subnormal
+            for i in range(side * self.width // 2, (side + 1) * self.width // 2):
+                gaps = [x[i] - level for level in self._levels.tolist()]
+                costs = [
+                    jit.fma(weighted, gap, cost) for gap in gaps for weighted in [gap * importance[i]] for cost in costs
+                ]
+            for half, cost in enumerate(costs):
+                stored[half] = cost if side else (cost.view(i32) & ~tag_mask | half).view(f32)
+
+        least = Variable(f32(float("inf"), lanes))
+        best_first, best_second = Variable(i32(0, lanes)), Variable(i32(0, lanes))
+        with jit.loop(len(self._turns)) as turn:
+            offsets = jit.table(self._turns * np.int32(lanes)) + turn * (1 + _TOGETHER)
+            second, *firsts = (
+                (self._costs[place == 0].pointer + offsets[place].to(i64)).load(lanes) for place in range(1 + _TOGETHER)
+            )
+            while len(firsts) > 1:
+                firsts = [jit.minimum(a, b) for a, b in zip(firsts[::2], firsts[1::2], strict=True)]
+            cost = firsts[0] + second
+            better = cost < least.value
+            least.value = jit.minimum(cost, least.value)
+            best_first.value = jit.select(better, firsts[0].view(i32), best_first.value)
+            best_second.value = jit.select(better, offsets[0], best_second.value)
+
+        point = jit.table(self._point_of).gather(best_second.value // lanes << _TAG_BITS | best_first.value & tag_mask)
+        quads = [jit.table(self._points).gather(point * self.width + start, i32) for start in range(0, self.width, 4)]
+        return point, [(quad << 24 - 8 * byte >> 24).to(f32) for quad in quads for byte in range(4)]
+
+
+class SignedGridRounder(Rounder):
+    """Magnitudes come from the grid, and each eight weights have a byte of signs."""
+
+    def __init__(self, code: Signed) -> None:
+        assert isinstance(code.magnitude, Lookup)
+        self._code, self._grid = code, Grid(code.magnitude)
+        self.lowest, self.highest = code.range
+
+    def round(self, sub: SubBlock, line: Line, packer: Packer | None = None) -> Fit:
+        inverse, tally, width = ratio(1.0, line.scale), Tally(), self._grid.width
+        with jit.loop(sub.size, step=8) as start:
+            signs = self._signs(sub.x + start, sub.importance + start)
+            with jit.loop(8, step=width) as part:
+                places = [start + part + i for i in range(width)]
+                flips = [signs >> part.to(i32) + i << 31 for i in range(width)]
+                x = [(sub.x[place].view(i32) ^ flip).view(f32) for place, flip in zip(places, flips, strict=True)]
+                importance = [sub.importance[place] for place in places]
+                point, codes = self._grid.nearest([each * inverse for each in x], importance)
+                for each, code, weight in zip(x, codes, importance, strict=True):
+                    tally.add_weight(jit.fma(-line.scale, code, each), code, weight)
+                if packer:
+                    packer.put(self._grid.lookup.index, sub.first + start + part, point)
+            if packer:
+                packer.put(self._code.signs, sub.first + start, signs)
+        return tally.fit
+
+    def _signs(self, x: Vectors, importance: Vectors) -> Value:
+        """A bit for each negative weight. Where their number must be even, the cheapest one gives way."""
+        lanes = jit.target().lanes
+        signs, odd, cheapest, least = i32(0, lanes), i32(0, lanes), i32(1, lanes), f32(float("inf"), lanes)
+        for i in range(8):
+            negative = (x[i] < 0).to(i32)
+            signs, odd = signs | negative << i, odd ^ negative
+            cost = abs(x[i]) * importance[i]  # a wrong sign costs 4 * magnitude * this
+            cheapest, least = jit.select(cost < least, 1 << i, cheapest), jit.minimum(cost, least)
+        return signs ^ cheapest & -odd if self._code.signs.width == 7 else signs
+
+
+class ShiftedGridRounder(Rounder):
+    """A stored bit moves a run of points up or down together."""
+
+    def __init__(self, points: Lookup, shift: Term) -> None:
+        self._grid, self._shift = Grid(points), shift
+        self.highest = points.range[1] + shift.range[1]
+        self.lowest = -self.highest
+
+    def round(self, sub: SubBlock, line: Line, packer: Packer | None = None) -> Fit:
+        inverse, total, run = ratio(1.0, line.scale), Tally(), self._shift.leaves[0].run
+        points = Vectors.new(i32, 2 * run // 8)  # [shift, point]
+        fits = Vectors.new(f32, 2 * len(Fit._fields))
+        low, high = self._shift.range
+        with jit.loop(sub.size, step=run) as first:
+            with jit.loop(2) as side:
+                shift, tally = jit.select(side > 0, f32(high), low), Tally()
+                with jit.loop(run // 8) as group:
+                    points[side * (run // 8) + group] = self._point(sub, first + group * 8, line, inverse, shift, tally)
+                for place, value in enumerate(tally.fit):
+                    fits[2 * place + side] = value
+            upward = fits[1] < fits[0]
+            total.add(Fit(*(jit.select(upward, fits[2 * i + 1], fits[2 * i]) for i in range(len(Fit._fields)))))
+            if packer:
+                packer.put(self._shift, sub.first + first, jit.select(upward, f32(high), low))
+                for index in range(run // 8):
+                    point = jit.select(upward, points[run // 8 + index], points[index])
+                    packer.put(self._grid.lookup.index, sub.first + first + 8 * index, point)
+        return total.fit
+
+    def _point(self, sub: SubBlock, start: Index, line: Line, inverse: Value, shift: Value, tally: Tally) -> Value:
+        x, importance = [sub.x[start + i] for i in range(8)], [sub.importance[start + i] for i in range(8)]
+        point, codes = self._grid.nearest([each * inverse - shift for each in x], importance)
+        for each, code, weight in zip(x, codes, importance, strict=True):
+            tally.add_weight(jit.fma(-line.scale, code + shift, each), code + shift, weight)
+        return point
+
+
+def grid_rounder(code: Term) -> Rounder | None:
+    match code:
+        case Signed():
+            return SignedGridRounder(code)
+        case Arithmetic(operator.add, Lookup() as points, shift):
+            return ShiftedGridRounder(points, shift)
+    return None

@@ -1,0 +1,99 @@
+"""The encoders' kernels. Each item takes about WEIGHTS_AN_ITEM weights, and reports faults in `faults`."""
+
+from collections.abc import Callable
+
+from ferrule import jit
+from ferrule.formats.description import BlockFormat
+from ferrule.formats.encoders.efforts import EFFORTS
+from ferrule.formats.encoders.grids import grid_rounder
+from ferrule.formats.encoders.lanes import Vectors
+from ferrule.formats.encoders.levels import levels_of
+from ferrule.formats.encoders.packing import Packer
+from ferrule.formats.encoders.rounding import ScalarRounder, ratio
+from ferrule.formats.encoders.search import Search
+from ferrule.formats.reals import REAL_TYPES, is_finite, load_reals, narrow, widen
+from ferrule.formats.tensor_types import TensorType
+from ferrule.jit import Bytes, Floats, Index, Longs, Pointer, Value, Variable, f32, i32, u8, u32
+
+WEIGHTS_AN_ITEM = 1 << 14
+NOT_FINITE, TOO_LARGE = range(2)  # places in `faults`
+_LEAST_IMPORTANCE = 1e-7  # of a block's greatest: weights of no importance are still rounded to something near
+
+
+def _report(faults: Pointer, place: int, fine: Value) -> None:
+    with jit.when(jit.fold((~fine).to(i32), Value.__or__) > 0):
+        faults[place] = 1
+
+
+@jit.kernel
+def encode_reals(
+    item: Value, x: Bytes, out: Bytes, faults: Longs, weights: Value, *, source: TensorType, kind: TensorType
+) -> None:
+    lanes = jit.target().lanes
+    given, stored = Variable(f32(0, lanes)), Variable(f32(0, lanes))  # stay zero while all is finite
+    stop = jit.minimum((item + 1) * WEIGHTS_AN_ITEM, weights)
+    with jit.loop(stop, start=item * WEIGHTS_AN_ITEM, step=lanes) as start:
+        values = load_reals(x, source, start, stop - start)
+        (out.cast(REAL_TYPES[kind]) + start).store(narrowed := narrow(values, kind), stop - start)
+        given.value += values * 0
+        stored.value += widen(narrowed, kind) * 0
+    _report(faults, NOT_FINITE, is_finite(given.value))
+    _report(faults, TOO_LARGE, is_finite(stored.value))
+
+
+def _one_block_a_lane(size: int, load: Callable[[int, Index], Value]) -> Vectors:
+    """`load` gives a vector of the block of some lane, from some weight on."""
+    lanes, result = jit.target().lanes, Vectors.new(f32, size)
+    with jit.loop(size, step=lanes) as start:
+        for i, column in enumerate(jit.transpose([load(lane, start) for lane in range(lanes)])):
+            result[start + i] = column
+    return result
+
+
+def _store_blocks(words: list[Value], out: Pointer, size: int, count: Value) -> None:
+    lanes = jit.target().lanes
+    padded = [*words, *[words[0]] * (-len(words) % lanes)]
+    blocks = jit.scratch(u32, len(padded) * lanes)
+    for start in range(0, len(padded), lanes):
+        for lane, row in enumerate(jit.transpose(padded[start : start + lanes])):
+            (blocks + (lane * len(padded) + start)).store(row)
+    with jit.loop(count) as lane:
+        (out + lane * size).store((blocks + lane * len(padded)).cast(u8).load(size))
+
+
+@jit.kernel
+def encode_blocks(
+    item: Value,
+    x: Bytes,
+    out: Bytes,
+    faults: Longs,
+    weights: Value,
+    importance: Floats,
+    row_length: Value,
+    *,
+    source: TensorType,
+    kind: TensorType,
+) -> None:
+    format, effort, lanes = kind.storage, EFFORTS[kind.name], jit.target().lanes
+    assert isinstance(format, BlockFormat)
+    size, code = format.weights, format.weight.code
+    stop = jit.minimum((item + 1) * WEIGHTS_AN_ITEM, weights) // size
+    with jit.loop(stop, start=item * (WEIGHTS_AN_ITEM // size), step=lanes) as first:
+        starts = [jit.minimum(first + lane, stop - 1) * size for lane in range(lanes)]
+        columns = [importance + start % row_length for start in starts]
+        values = _one_block_a_lane(size, lambda lane, i: load_reals(x, source, starts[lane] + i))
+        emphasis = _one_block_a_lane(size, lambda lane, i: (columns[lane] + i).load(lanes))
+
+        check, greatest = Variable(f32(0, lanes)), Variable(f32(0, lanes))
+        with jit.loop(size) as i:
+            check.value += values[i] * 0
+            greatest.value = jit.maximum(emphasis[i], greatest.value)
+        _report(faults, NOT_FINITE, is_finite(check.value))
+        normalizer = ratio(1.0, greatest.value)
+        with jit.loop(size) as i:
+            emphasis[i] = jit.maximum(emphasis[i] * normalizer, _LEAST_IMPORTANCE)
+
+        rounder = grid_rounder(code) or ScalarRounder(levels_of(code, effort.code_limit), bool(format.weight.offset))
+        packer = Packer(format)
+        _report(faults, TOO_LARGE, Search(format, rounder, effort, values, emphasis).encode(packer))
+        _store_blocks(packer.words(), out + first * format.size, format.size, jit.minimum(stop - first, lanes))
