@@ -1,0 +1,1 @@
+"""A model as ops over tensors, independent of what runs it."""

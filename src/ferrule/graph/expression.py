@@ -1,0 +1,41 @@
+"""Elementwise arithmetic as data, which each back end evaluates with its own functions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+_OPERATORS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
+
+
+def _binary(function: str, swap: bool = False) -> Callable[[Expression, Expression | float], Expression]:
+    return lambda self, other: Expression(function, (other, self) if swap else (self, other))
+
+
+@dataclass(frozen=True)
+class Expression:
+    """`function` of the operands. The function "input" takes the number of one of the map's inputs."""
+
+    function: str
+    operands: tuple[Expression | float, ...]
+
+    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swap=True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", swap=True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swap=True)
+
+    def __neg__(self) -> Expression:
+        return self * -1.0
+
+    def evaluate(self, inputs: Sequence[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
+        """`inputs` bring their own operators; `functions` supplies the rest, such as "exp"."""
+        values = [each.evaluate(inputs, functions) if isinstance(each, Expression) else each for each in self.operands]
+        if self.function == "input":
+            return inputs[int(values[0])]
+        return (_OPERATORS.get(self.function) or functions[self.function])(*values)
+
+
+def exp(x: Expression) -> Expression:
+    return Expression("exp", (x,))

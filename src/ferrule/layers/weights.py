@@ -1,0 +1,75 @@
+"""Binding a model's layers to the tensors and settings of its file."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+from ferrule import gguf
+from ferrule.base.errors import Error
+from ferrule.graph import build
+from ferrule.graph.nodes import Tensor
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A file's tensors under some prefix. Each is checked against the shape that the model expects of it."""
+
+    file: gguf.File
+    round_activations: bool
+    prefix: str = ""
+    _used: set[str] = field(default_factory=set)
+
+    def within(self, prefix: str) -> Weights:
+        return replace(self, prefix=f"{self.prefix}{prefix}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.file.tensors
+
+    def tensor(self, name: str, *shape: int) -> gguf.Tensor:
+        name = self.prefix + name
+        if name not in self.file.tensors:
+            raise Error(f"{self.file.path} lacks the tensor {name}, which its architecture needs.")
+        tensor = self.file.tensors[name]
+        if tensor.shape != shape:
+            raise Error(f"{self.file.path}: {name} has shape {tensor.shape}, but the metadata calls for {shape}.")
+        self._used.add(name)
+        return tensor
+
+    def vector(self, name: str, width: int) -> Tensor:
+        return build.parameter(self.tensor(name, width))
+
+    def check_all_used(self) -> None:
+        """A tensor that no layer reads is part of some model that this is not."""
+        if unused := [name for name in self.file.tensors if name not in self._used]:
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise Error(f"{self.file.path} is a variant that Ferrule cannot run: no layer uses {unused[0]}{more}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The metadata under the name of the file's architecture."""
+
+    file: gguf.File
+
+    def key(self, name: str) -> str:
+        return f"{self.file.value('general.architecture', str)}.{name}"
+
+    def count(self, name: str, default: int | None = None, *, most: int = 1 << 24) -> int:
+        return int(self._positive(name, int, default, most))
+
+    def number(self, name: str, default: float | None = None) -> float:
+        return self._positive(name, float, default, math.ldexp(1, 127))
+
+    def word(self, name: str, default: str) -> str:
+        return self.file.value(self.key(name), str, default)
+
+    def refuse(self, reason: str) -> Error:
+        return Error(f"{self.file.path} cannot run: {reason}.")
+
+    def _positive(self, name: str, kind: type[float], default: float | None, most: float) -> float:
+        key = self.key(name)
+        value = self.file.value(key, kind) if default is None else self.file.value(key, kind, default)
+        if not 0 < value <= most:
+            raise self.refuse(f"{key} is {value}, but must be above 0 and at most {most:,.0f}")
+        return value
