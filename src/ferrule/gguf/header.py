@@ -113,6 +113,7 @@ class _Cursor:
         self.data, self.at = data, at
         self.end = min(len(data), layout.MAX_HEADER_BYTES)
         self.place = "header"
+        self.strings_left = layout.MAX_STRINGS
 
     def overrun(self, wanted_end: int) -> Error:
         if wanted_end <= len(self.data):
@@ -142,28 +143,39 @@ class _Cursor:
         self.place = f"{what} {name[:100]!r}"
         return name
 
-    def strings(self, count: int) -> list[str]:
-        # Vocabularies make this the reader's one hot loop, so it calls no method of the cursor.
-        data, at, end, length_at, errors = self.data, self.at, self.end, _U64.unpack_from, layout.UNDECODABLE
-        strings = []
-        try:
-            for _ in range(count):
-                start = at + 8
-                at = start + length_at(data, at)[0]
-                if at > end:
-                    raise self.overrun(at)
-                strings.append(data[start:at].decode("utf-8", errors))
-        except struct.error:
-            raise self.overrun(at + 8) from None
-        self.at = at
+    def string(self) -> str:
+        return self.take(self.integer(_U64)).decode(errors=layout.UNDECODABLE)
+
+    def strings(self) -> list[str]:
+        count = self.count("strings", 8, self.strings_left)
+        self.strings_left -= count
+        strings: list[str] = []
+        while len(strings) < count:
+            # Going one by one for a while bounds the time lost where the quick way gets nowhere.
+            strings += [self.string() for _ in range(min(count - len(strings), 256))]
+            if len(strings) < count:
+                strings += self.short_strings(count - len(strings))
         return strings
+
+    def short_strings(self, most: int) -> list[str]:
+        """The next strings at once, for as long as only their lengths look like numbers below 256. Maybe none."""
+        chunk = bytearray(self.data[self.at : min(self.at + (1 << 17), self.end)])
+        words = np.ndarray(max(len(chunk) - 7, 0), np.uint64, chunk, strides=(1,))  # one at every byte
+        starts = np.flatnonzero(words < 256)[: most + 1]
+        if not len(starts) or starts[0]:
+            return []
+        chained = np.diff(starts) == words[starts[:-1]] + 8
+        count = np.append(chained, False).argmin()
+        words[starts[:count]] = 1  # no string holds this word, or it would have broken the chain
+        self.at += int(starts[count])
+        return chunk[: starts[count]].decode(errors=layout.UNDECODABLE).split(_U64.pack(1).decode())[1:]
 
     def value(self) -> Any:
         type_id = self.integer(_U32)
         if is_array := type_id == layout.ARRAY:
             type_id = self.integer(_U32)
         if type_id == layout.STRING:
-            return self.strings(self.count("strings", 8, layout.MAX_STRINGS)) if is_array else self.strings(1)[0]
+            return self.strings() if is_array else self.string()
         if type_id == layout.ARRAY:
             raise Error(f"The {self.place} holds nested arrays, which neither Ferrule nor llama.cpp reads.")
         if type_id not in layout.NUMBER_TYPES:

@@ -24,7 +24,7 @@ SHARD_NUMBER, SHARD_COUNT, SHARD_TENSORS = SHARD_KEYS = "split.no", "split.count
 MAX_DIMENSIONS = 4
 MAX_HEADER_BYTES = 1 << 28
 MAX_KEYS = 1 << 16
-MAX_STRINGS = 1 << 22
+MAX_STRINGS = 1 << 22  # in all arrays together
 MAX_TENSORS = 1 << 18
 MAX_ALIGNMENT = 1 << 24
 MAX_SHARDS = (1 << 16) - 1

@@ -1,0 +1,33 @@
+"""Arguments that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ferrule.base.errors import Error
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A .gguf file, a checkpoint folder, or owner/repo[:TYPE] on the hub.")
+]
+Output = Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def byte_count(text: str) -> int:
+    """500M, 1.5 GB and the like count in thousands; 2GiB counts in 1,024s."""
+    parts = re.fullmatch(r"(?ai)(\d{1,15}(?:\.\d{1,15})?) ?(?:([kmgt])(i?))?b?", text.strip())
+    if parts:
+        number, unit, binary = parts.groups("")
+        if size := round(float(number) * (1024 if binary else 1000) ** ["", *"kmgt"].index(unit.lower())):
+            return size
+    raise Error(f"{text!r} is not a size. Write it like 500M, 1.5GB or 2GiB.")
+
+
+def assignment(text: str, form: str) -> tuple[str, str]:
+    """The two sides of an option's NAME=VALUE."""
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise Error(f"{text!r} must have the form {form}.")
+    return name.strip(), value

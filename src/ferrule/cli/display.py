@@ -1,0 +1,34 @@
+"""Plain text for the terminal."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file cannot steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.2f} TB"
+
+
+def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    """Print aligned columns. Integers go to the right."""
+    rows = list(rows)
+    cells = [[f"{cell:,}" if type(cell) is int else printable(str(cell)) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), 64) for column in zip(*cells, strict=True)]
+    for row, texts in zip(rows, cells, strict=True):
+        aligned = (
+            text.rjust(width) if type(cell) is int else text.ljust(width)
+            for cell, text, width in zip(row, texts, widths, strict=True)
+        )
+        print(indent + "  ".join(aligned).rstrip())

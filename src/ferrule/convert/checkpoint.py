@@ -1,0 +1,105 @@
+"""Reading a Hugging Face checkpoint folder."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import ml_dtypes  # noqa: F401  safetensors finds bfloat16 by name, once this has taught it to NumPy
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from ferrule.base.errors import Error
+from ferrule.convert.vocabulary import VOCABULARY_FILES
+from ferrule.models.checkpoint import LazyTensor
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
+    if not isinstance(content, dict):
+        raise Error(f"{path} must hold a JSON object. Download it again.")
+    return content
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).is_file():
+        models = sorted(folder.glob("*.gguf"))
+        remedy = f"Name a file in it, such as {models[0]}." if models else "Name a checkpoint folder or a .gguf file."
+        raise Error(f"{folder} has no {CONFIG}, so it is not a checkpoint. {remedy}")
+    config = _read_object(folder / CONFIG)
+    if config.get("quantization_config"):
+        raise Error(f"The checkpoint in {folder} is already quantized. Use the model's unquantized checkpoint.")
+    return config
+
+
+def indexed_names(index: Path) -> list[str]:
+    """The files that a sharded checkpoint's index lists."""
+    listed = _read_object(index).get("weight_map")
+    if not isinstance(listed, dict) or not listed:
+        raise Error(f"{index} has no weight_map. Download it again.")
+    for name in listed.values():
+        if not isinstance(name, str) or PureWindowsPath(name).name != name:  # Windows knows both separators
+            raise Error(f"{index} lists {name!r}, which is not the name of a file beside it.")
+    return sorted(set(listed.values()))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).exists():
+        raise Error(
+            f"{folder} has neither {WEIGHTS} nor {INDEX}. Ferrule reads safetensors only; "
+            "transformers' save_pretrained writes them from other formats."
+        )
+    paths = [folder / name for name in indexed_names(folder / INDEX)]
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise Error(f"{folder} lacks {', '.join(missing)}, which its index lists. Finish the download.")
+    return paths
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """Every file that a conversion depends on."""
+    read_config(folder)
+    others = (folder / name for name in (CONFIG, INDEX, *VOCABULARY_FILES))
+    return [*weight_files(folder), *(path for path in others if path.is_file())]
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except SafetensorError as error:
+        raise Error(
+            f"{path} is cut short, damaged or a Git LFS pointer ({error}). Download it again, or run `git lfs pull`."
+        ) from None
+
+
+def _lazy(path: Path, name: str, shape: tuple[int, ...], stored_type: str) -> LazyTensor:
+    def read(start: int, stop: int) -> NDArray[Any]:
+        if stored_type not in _FLOAT_TYPES:  # not refused earlier, because a family may drop the tensor
+            raise Error(f"{path} holds {name!r} as {stored_type}. Use the model's unquantized checkpoint.")
+        # The file is mapped anew for each slice, so that the pages already read leave this process's memory.
+        with _opened(path) as file:
+            return file.get_slice(name)[start:stop] if shape else file.get_tensor(name).reshape(1)
+
+    return LazyTensor(shape or (1,), read)
+
+
+def read_tensors(folder: Path) -> dict[str, LazyTensor]:
+    tensors = {}
+    for path in weight_files(folder):
+        with _opened(path) as file:
+            for name in file.keys():  # noqa: SIM118  it is not a dict
+                if name in tensors:
+                    raise Error(f"Two files in {folder} hold the tensor {name!r}. Download the checkpoint again.")
+                stored = file.get_slice(name)
+                tensors[name] = _lazy(path, name, tuple(stored.get_shape()), stored.get_dtype())
+    return tensors

@@ -1,0 +1,78 @@
+"""What a conversion starts from: a checkpoint or a GGUF file, seen as GGUF metadata and tensors."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule import gguf
+from ferrule.base.errors import Error
+from ferrule.formats.decode import dequantize
+from ferrule.formats.tensor_types import TENSOR_TYPES
+from ferrule.models.checkpoint import LazyTensor
+
+FLOAT_TYPES = {TENSOR_TYPES[name] for name in ("F32", "F16", "BF16")}
+
+
+@dataclass(frozen=True)
+class Source:
+    files: list[Path]
+    metadata: dict[str, Any]
+    tensors: dict[str, LazyTensor]
+    stored: dict[str, gguf.Tensor]  # the same tensors as they lie in a GGUF file; empty for a checkpoint
+
+
+def layer_number(name: str) -> int | None:
+    found = re.search(r"(?a)\bblk\.(\d{1,9})\.", name)
+    return int(found[1]) if found else None
+
+
+@contextlib.contextmanager
+def open_source(path: Path, title: str | None = None) -> Iterator[Source]:
+    """A checkpoint folder or a GGUF file. `title` names the model in a checkpoint, which does not name itself."""
+    if path.is_dir():
+        yield _from_checkpoint(path, title or path.resolve().name)
+        return
+    with gguf.open(path) as file:
+        tensors = {name: _decoded(tensor) for name, tensor in file.tensors.items()}
+        yield Source(file.paths, file.typed_metadata, tensors, file.tensors)
+
+
+def _decoded(tensor: gguf.Tensor) -> LazyTensor:
+    kind = tensor.type
+    dtype = kind.storage if kind in FLOAT_TYPES and isinstance(kind.storage, np.dtype) else None
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        raw = tensor.raw()[start:stop] if len(tensor.shape) > 1 else tensor.raw()
+        values = dequantize(raw, kind) if dtype is None else raw.copy().view(dtype)
+        tensor.release()
+        return values if len(tensor.shape) > 1 else values[start:stop]
+
+    return LazyTensor(tensor.shape, read)
+
+
+def _from_checkpoint(folder: Path, title: str) -> Source:
+    from ferrule.convert import checkpoint
+    from ferrule.convert.vocabulary import vocabulary_metadata
+    from ferrule.models.registry import family_for_checkpoint
+
+    config = checkpoint.read_config(folder)
+    family = family_for_checkpoint(config)
+    metadata = {"general.architecture": family.architecture, "general.type": "model", "general.name": title}
+    metadata |= family.import_metadata(config)
+    tensors = family.import_tensors(config, checkpoint.read_tensors(folder))
+    if not (embedding := tensors.get("token_embd.weight")) or len(embedding.shape) != 2:
+        raise Error(f"The checkpoint in {folder} has no table of token embeddings. Download it again.")
+    metadata |= vocabulary_metadata(folder, config, embedding.shape[0])
+
+    def position(name: str) -> tuple[int, str]:
+        layer = layer_number(name)
+        return -1 if layer is None else layer, name
+
+    in_order = {name: tensors[name] for name in sorted(tensors, key=position)}
+    return Source(checkpoint.checkpoint_files(folder), metadata, in_order, {})
