@@ -9,7 +9,7 @@ from ferrule.base.errors import Error
 from ferrule.base.machine import thread_count
 from ferrule.formats.encoders import kernels
 from ferrule.formats.encoders.efforts import EFFORTS
-from ferrule.formats.reals import F8_E4M3, F32, REAL_TYPES, real_type
+from ferrule.formats.reals import F8_E4M3, REAL_TYPES, real_type
 from ferrule.formats.tensor_types import TensorType, tensor_type
 
 
@@ -60,7 +60,7 @@ def _reals(array: ArrayLike, what: str) -> NDArray[np.floating]:
     try:
         values = np.asarray(array)
         if not real_type(values.dtype):
-            values = values.astype(F32.storage, casting="same_kind")  # type: ignore[arg-type]
+            values = values.astype(np.float32, casting="same_kind")
     except (TypeError, ValueError) as error:
         raise Error(f"The {what} must be an array of real numbers: {error}") from error
     return np.ascontiguousarray(values)

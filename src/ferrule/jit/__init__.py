@@ -3,6 +3,7 @@
 from ferrule.jit.compiler import Kernel, kernel
 from ferrule.jit.control import Variable, loop, repeat_while, vectors, when
 from ferrule.jit.functions import (
+    ceil_div,
     clamp,
     exp,
     fma,
@@ -15,7 +16,7 @@ from ferrule.jit.functions import (
     sqrt,
     transpose,
 )
-from ferrule.jit.memory import CACHE_LINE, Bytes, Floats, Longs, Pointer, scratch, table
+from ferrule.jit.memory import CACHE_LINE, Bytes, Floats, Ints, Longs, Pointer, Rest, scratch, table
 from ferrule.jit.pool import Launch, Pool, Schedule, shared_pool
 from ferrule.jit.targets import LARGEST_BYTE, Target, available_targets, default_target
 from ferrule.jit.tracing import target
@@ -28,17 +29,20 @@ __all__ = [
     "DType",
     "Floats",
     "Index",
+    "Ints",
     "Kernel",
     "Launch",
     "Longs",
     "Operand",
     "Pointer",
     "Pool",
+    "Rest",
     "Schedule",
     "Target",
     "Value",
     "Variable",
     "available_targets",
+    "ceil_div",
     "clamp",
     "default_target",
     "exp",

@@ -15,7 +15,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ferrule.base.files import cached
-from ferrule.jit.memory import Pointer
+from ferrule.jit.memory import Pointer, Rest
 from ferrule.jit.targets import Target
 from ferrule.jit.tracing import tracing
 from ferrule.jit.values import Value, i64
@@ -59,11 +59,7 @@ class Kernel:
         positional = [hints[each.name] for each in parameters if each.kind != each.KEYWORD_ONLY]
         with tracing(name, target) as trace:
             words, item = Pointer(trace.function.args[0], i64), Value(trace.function.args[1], i64)
-            arguments = [
-                words[index] if hint is Value else Pointer.at(words[index], hint.__metadata__[0])
-                for index, hint in enumerate(positional[1:])
-            ]
-            self._body(item, *arguments, **constants)
+            self._body(item, *(_argument(words + i, hint) for i, hint in enumerate(positional[1:])), **constants)
         machine = _machine(target)
         trace.module.triple, trace.module.data_layout = machine.triple, str(machine.target_data)
         module = llvm.parse_assembly(str(trace.module))
@@ -74,6 +70,7 @@ class Kernel:
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
+        passes.add_new_gvn_pass()
         passes.add_loop_rotate_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, llvm.create_pass_builder(machine, options))
@@ -83,6 +80,12 @@ class Kernel:
         """For reading, when tuning a kernel."""
         with _lock:
             return str(_machine(target).emit_assembly(self.optimized(self._body.__name__, target, constants)))
+
+
+def _argument(word: Pointer, hint: Any) -> Value | Pointer:
+    if hint == Rest:
+        return word
+    return word[0] if hint is Value else Pointer.at(word[0], hint.__metadata__[0])
 
 
 def kernel(body: Callable[..., None]) -> Kernel:

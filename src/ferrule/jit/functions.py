@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from ferrule.jit.tracing import target
-from ferrule.jit.values import Operand, Value, f32, i32, select, unify
+from ferrule.jit.values import Index, Operand, Value, f32, i32, select, unify
+
+Whole = TypeVar("Whole", int, Value)
 
 _ROUNDER = 1.5 * 2**23  # in a sum with this, a float's lowest bit is worth 1
 
@@ -73,9 +76,16 @@ def lane_sum(x: Value) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Turn n vectors of n lanes around."""
-    n, rows = len(rows), list(rows)
-    zipped = [lane + side * n for lane in range(n) for side in (0, 1)]
-    for _ in range(n.bit_length() - 1):
-        rows = [rows[i].shuffle(half, rows[i + n // 2]) for i in range(n // 2) for half in (zipped[:n], zipped[n:])]
-    return rows
+    """The columns of these rows. Both counts are powers of two, and a row is no longer than a column."""
+    width, height, parts = rows[0].lanes, len(rows), list(rows)
+    while len(parts) > width:
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    for _ in range(width.bit_length() - 1):
+        pairs = list(zip(parts[::2], parts[1::2], strict=True))
+        parts = [a.shuffle(range(side, 2 * height, 2), b) for side in (0, 1) for a, b in pairs]
+    return parts
+
+
+def ceil_div(a: Whole, b: Index) -> Whole:
+    """For Python's integers and a kernel's alike."""
+    return (a + (b - 1)) // b  # type: ignore[return-value, operator]

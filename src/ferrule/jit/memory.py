@@ -25,6 +25,10 @@ class Pointer:
     def at(address: Value, dtype: DType) -> Pointer:
         return Pointer(builder().inttoptr(address.ir, POINTER), dtype)
 
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.ir, i64.llvm()), i64)
+
     def cast(self, dtype: DType) -> Pointer:
         return Pointer(self.ir, dtype)
 
@@ -59,8 +63,6 @@ class Pointer:
     def gather(self, offsets: Value, dtype: DType | None = None) -> Value:
         """For each lane, the value that starts at its offset."""
         dtype, lanes = dtype or self.dtype, offsets.lanes
-        if lanes == 1:
-            return (self + offsets.to(i64)).cast(dtype)[0]
         addresses = builder().gep(self.ir, [offsets.ir], source_etype=self.dtype.llvm())
         addresses.type = ir.VectorType(POINTER, lanes)  # llvmlite takes every result of this instruction for a scalar
         name, kind = f"llvm.masked.gather.{dtype.suffix(lanes)}.v{lanes}p0", dtype.llvm(lanes)
@@ -91,8 +93,10 @@ class Pointer:
 
 # For the annotations of a kernel's parameters
 Bytes = Annotated[Pointer, u8]
+Ints = Annotated[Pointer, i32]
 Floats = Annotated[Pointer, f32]
 Longs = Annotated[Pointer, i64]
+Rest = Annotated[Pointer, i64, "rest"]  # all the remaining arguments, however many
 
 
 def _first_lanes(lanes: int, count: Index | None) -> Value | None:

@@ -181,8 +181,8 @@ class Pool:
         python = ctypes.pythonapi
         acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", python))
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", python))
-        shared[_ACQUIRE] = ctypes.cast(acquire, ctypes.c_void_p).value
-        shared[_RELEASE] = ctypes.cast(python.PyThread_release_lock, ctypes.c_void_p).value
+        shared[_ACQUIRE] = ctypes.cast(acquire, ctypes.c_void_p).value or 0
+        shared[_RELEASE] = ctypes.cast(python.PyThread_release_lock, ctypes.c_void_p).value or 0
         for thread, seat in enumerate(shared[_SEATS:].reshape(threads, _LINE)):
             seat[[_LOCK, _SCRATCH]] = new_lock(), self._scratch.ctypes.data + thread * SCRATCH_BYTES
             acquire(int(seat[_LOCK]), 1)

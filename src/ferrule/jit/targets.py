@@ -150,8 +150,6 @@ class Avx2(Target):
         return x.to(f16).view(u16)
 
     def look_up_bytes(self, entries: Sequence[int], quads: Value) -> Value:
-        if quads.lanes != self.lanes:
-            return super().look_up_bytes(entries, quads)
         return _intrinsic(self._byte_shuffle, i8, i8(list(entries) * (self.lanes // 4)), quads.view(i8)).view(i32)
 
     def wants_unsigned(self, span: int) -> bool:

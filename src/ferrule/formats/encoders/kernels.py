@@ -1,5 +1,6 @@
 """The encoders' kernels. Each item takes about WEIGHTS_AN_ITEM weights, and reports faults in `faults`."""
 
+import operator
 from collections.abc import Callable
 
 from ferrule import jit
@@ -21,7 +22,7 @@ _LEAST_IMPORTANCE = 1e-7  # of a block's greatest: weights of no importance are 
 
 
 def _report(faults: Pointer, place: int, fine: Value) -> None:
-    with jit.when(jit.fold((~fine).to(i32), Value.__or__) > 0):
+    with jit.when(jit.fold((~fine).to(i32), operator.or_) > 0):
         faults[place] = 1
 
 
@@ -57,8 +58,8 @@ def _store_blocks(words: list[Value], out: Pointer, size: int, count: Value) -> 
     for start in range(0, len(padded), lanes):
         for lane, row in enumerate(jit.transpose(padded[start : start + lanes])):
             (blocks + (lane * len(padded) + start)).store(row)
-    with jit.loop(count) as lane:
-        (out + lane * size).store((blocks + lane * len(padded)).cast(u8).load(size))
+    with jit.loop(count) as block:
+        (out + block * size).store((blocks + block * len(padded)).cast(u8).load(size))
 
 
 @jit.kernel

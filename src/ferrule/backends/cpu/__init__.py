@@ -1,0 +1,1 @@
+"""Kernels for the processor at hand, written in the `jit` language."""

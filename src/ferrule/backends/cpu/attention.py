@@ -1,0 +1,282 @@
+"""Attention over the paged cache.
+
+A query's history is cut into *spans* at fixed positions. Each span gives a partial result (its greatest score, the sum
+of its shares, and its mix of values), and these are merged in order. So the bits depend on the position alone, whether
+one thread does all of a query's spans or each span is an item of its own.
+
+In a page, each head has its keys as [channel, token], so that a vector holds many scores, then its values as
+[token, channel].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ferrule import jit
+from ferrule.graph.ops import PAGE_TOKENS
+from ferrule.jit import Floats, Index, Longs, Pointer, Value, Variable, f32, i32, u16
+
+SPAN = 4 * PAGE_TOKENS
+TILE_QUERIES = 48  # the most in an item, unless a single row has more
+_VECTORS = 4  # of sums that each query keeps in registers
+_NO_SCORE = -3e38  # finite, so that the difference of two is not NaN
+_PADDING = 16  # rows of values are stored in whole vectors of any target
+
+
+@dataclass(frozen=True)
+class Geometry:
+    cache_heads: int
+    group: int  # query heads for each of them
+    key_width: int
+    value_width: int
+
+    @property
+    def value_stride(self) -> int:
+        return jit.ceil_div(self.value_width, _PADDING) * _PADDING
+
+    @property
+    def head_halves(self) -> int:
+        """The size of one head's part of a page."""
+        return PAGE_TOKENS * (self.key_width + self.value_stride)
+
+    @property
+    def partial_floats(self) -> int:
+        """A partial result is the mix, then the greatest score and the sum of shares."""
+        return self.value_stride + _PADDING
+
+
+class Tile(NamedTuple):
+    """Consecutive rows of one sequence, as the kernels find them in a table."""
+
+    first_row: Value
+    rows: Value
+    position: Value
+    pages: Value  # the address of the sequence's page addresses
+
+
+@dataclass(frozen=True)
+class _Head:
+    """One cache head of one tile."""
+
+    shape: Geometry
+    tile: Tile
+    index: Value
+    layer: Value  # where this layer starts in a page, in bytes
+
+    @staticmethod
+    def of(item: Value, tiles: Pointer, tile_count: Value, layer: Value, shape: Geometry) -> _Head:
+        entry = tiles + item % tile_count * len(Tile._fields)
+        return _Head(shape, Tile(*(entry[i] for i in range(len(Tile._fields)))), item // tile_count, layer)
+
+    def keys(self, position: Value) -> Pointer:
+        """Those of the page that holds this position."""
+        page = Pointer.at(self.tile.pages, jit.i64)[position // PAGE_TOKENS]
+        return Pointer.at(page + self.layer, u16) + self.index * self.shape.head_halves
+
+    def values(self, position: Value) -> Pointer:
+        return self.keys(position) + PAGE_TOKENS * self.shape.key_width
+
+    @property
+    def queries(self) -> Value:
+        return self.tile.rows * self.shape.group
+
+    def place(self, query: Value) -> Value:
+        """Of a query among all those of the batch [row, head]."""
+        group = self.shape.group
+        return ((self.tile.first_row + query // group) * self.shape.cache_heads + self.index) * group + query % group
+
+    def seen(self, query: Value) -> Value:
+        """How many positions a query attends to. Queries that only fill a register tile repeat the last one."""
+        return self.tile.position + jit.minimum(query // self.shape.group + 1, self.tile.rows)
+
+
+@jit.kernel
+def store(item: Value, tiles: Longs, tile_count: Value, layer: Value, k: Floats, v: Floats, *, shape: Geometry) -> None:
+    target, head = jit.target(), _Head.of(item, tiles, tile_count, layer, shape)
+    with jit.loop(head.tile.rows) as row:
+        position, source = head.tile.position + row, (head.tile.first_row + row) * shape.cache_heads + head.index
+        keys = head.keys(position) + position % PAGE_TOKENS
+        values = head.values(position) + position % PAGE_TOKENS * shape.value_stride
+        for start, count in jit.vectors(shape.key_width, target.lanes):
+            halves = target.to_half((k + source * shape.key_width + start).load(target.lanes, count))
+            for lane in range(count):
+                keys[(start + lane) * PAGE_TOKENS] = halves[lane]
+        for start, count in jit.vectors(shape.value_width, target.lanes):
+            (values + start).store(target.to_half((v + source * shape.value_width + start).load(target.lanes, count)))
+
+
+def _multiply(factors: list[Pointer], halves: Pointer, stride: int, steps: Index, sums: list[list[Variable]]) -> None:
+    """sums[query] += factors[query][step] * halves[step], for each step in order."""
+    target = jit.target()
+    with jit.loop(steps) as step:
+        scalars = [factor[step] for factor in factors]
+        for vector in range(len(sums[0])):
+            loaded = target.from_half((halves + step * stride + vector * target.lanes).load(target.lanes))
+            for scalar, row in zip(scalars, sums, strict=True):
+                row[vector].value = jit.fma(loaded, scalar, row[vector].value)
+
+
+def _zeros(queries: int, vectors: int) -> list[list[Variable]]:
+    return [[Variable(f32(0, jit.target().lanes)) for _ in range(vectors)] for _ in range(queries)]
+
+
+def _store_sums(sums: list[list[Variable]], rows: list[Pointer], start: Index) -> None:
+    for row, row_sums in zip(rows, sums, strict=True):
+        for vector, total in enumerate(row_sums):
+            (row + start + vector * jit.target().lanes).store(total.value)
+
+
+def _to_shares(scores: Pointer, seen: Value, length: Value) -> tuple[Value, Value]:
+    """Replace `length` scores by their shares, which are 0 from `seen` on. Returns the greatest score and their sum."""
+    lanes = jit.target().lanes
+    greatest, total = Variable(f32(_NO_SCORE, lanes)), Variable(f32(0, lanes))
+
+    def visible(start: Value) -> Value:
+        return i32(list(range(lanes))) < (seen - start).to(i32)
+
+    with jit.loop(length, step=lanes) as start:
+        greatest.value = jit.maximum(
+            jit.select(visible(start), (scores + start).load(lanes), _NO_SCORE), greatest.value
+        )
+    peak = jit.fold(greatest.value, jit.maximum)
+    with jit.loop(length, step=lanes) as start:
+        shares = jit.select(visible(start), jit.exp((scores + start).load(lanes) - peak), 0)
+        (scores + start).store(shares)
+        total.value += shares
+    return peak, jit.lane_sum(total.value)
+
+
+def _span(head: _Head, queries: Pointer, first: Value, start: Value, partials: Pointer, tall: int) -> None:
+    """Write the partial results of `tall` queries, from `first` on, over the span at `start`."""
+    shape, lanes = head.shape, jit.target().lanes
+    length = jit.minimum(head.seen(first + (tall - 1)) - start, SPAN)
+    scores = jit.scratch(f32, tall * SPAN)
+    score_rows = [scores + query * SPAN for query in range(tall)]
+    with jit.loop(length, step=_VECTORS * lanes) as offset:
+        sums, keys = _zeros(tall, _VECTORS), head.keys(start + offset) + offset % PAGE_TOKENS
+        factors = [queries + (first + query) * shape.key_width for query in range(tall)]
+        _multiply(factors, keys, PAGE_TOKENS, shape.key_width, sums)
+        _store_sums(sums, score_rows, offset)
+    with jit.loop(tall) as query:
+        summary = partials + query * shape.partial_floats + shape.value_stride
+        summary[0], summary[1] = _to_shares(scores + query * SPAN, head.seen(first + query) - start, length)
+    for channel, count in jit.vectors(shape.value_width, _VECTORS * lanes):
+        sums = _zeros(tall, jit.ceil_div(count, lanes))
+        with jit.loop(length, step=PAGE_TOKENS) as offset:
+            values, steps = head.values(start + offset) + channel, jit.minimum(length - offset, PAGE_TOKENS)
+            _multiply([row + offset for row in score_rows], values, shape.value_stride, steps, sums)
+        _store_sums(sums, [partials + query * shape.partial_floats for query in range(tall)], channel)
+
+
+def _channels(shape: Geometry) -> Iterator[tuple[Index, int]]:
+    return jit.vectors(shape.value_width, jit.target().lanes)
+
+
+def _clear(total: Pointer, shape: Geometry) -> None:
+    for channel, _ in _channels(shape):
+        (total + channel).store(f32(0, jit.target().lanes))
+    total[shape.value_stride], total[shape.value_stride + 1] = _NO_SCORE, 0
+
+
+def _merge(total: Pointer, partial: Pointer, shape: Geometry) -> None:
+    lanes, peak_at = jit.target().lanes, shape.value_stride
+    peak = jit.maximum(total[peak_at], partial[peak_at])
+    old, new = jit.exp(total[peak_at] - peak), jit.exp(partial[peak_at] - peak)
+    total[peak_at], total[peak_at + 1] = peak, jit.fma(partial[peak_at + 1], new, total[peak_at + 1] * old)
+    for channel, _ in _channels(shape):
+        (total + channel).store(jit.fma((partial + channel).load(lanes), new, (total + channel).load(lanes) * old))
+
+
+def _finish(total: Pointer, out: Pointer, shape: Geometry) -> None:
+    inverse = 1 / total[shape.value_stride + 1]
+    for channel, count in _channels(shape):
+        (out + channel).store((total + channel).load(jit.target().lanes) * inverse, count)
+
+
+def _scaled_queries(head: _Head, q: Pointer, scale: float, tall: int) -> Pointer:
+    lanes, width = jit.target().lanes, head.shape.key_width
+    queries = jit.scratch(f32, (max(TILE_QUERIES, head.shape.group) + tall) * width + lanes)
+    with jit.loop(jit.ceil_div(head.queries, tall) * tall) as query:
+        source = q + head.place(jit.minimum(query, head.queries - 1)) * width
+        for start, count in jit.vectors(width, lanes):
+            (queries + query * width + start).store((source + start).load(lanes, count) * scale)
+    return queries
+
+
+@jit.kernel
+def attend(
+    item: Value,
+    tiles: Longs,
+    tile_count: Value,
+    layer: Value,
+    q: Floats,
+    y: Floats,
+    *,
+    shape: Geometry,
+    scale: float,
+    tall: int,
+) -> None:
+    """An item is a cache head of a tile."""
+    head, size = _Head.of(item, tiles, tile_count, layer, shape), shape.partial_floats
+    queries = _scaled_queries(head, q, scale, tall)
+    totals, partials = jit.scratch(f32, (max(TILE_QUERIES, shape.group) + tall) * size), jit.scratch(f32, tall * size)
+    with jit.loop(head.queries) as query:
+        _clear(totals + query * size, shape)
+    with jit.loop(head.tile.position + head.tile.rows, step=SPAN) as start, jit.loop(head.queries, step=tall) as first:
+        with jit.when(head.seen(first + (tall - 1)) > start):
+            _span(head, queries, first, start, partials, tall)
+            with jit.loop(jit.minimum(head.queries - first, tall)) as query, jit.when(head.seen(first + query) > start):
+                _merge(totals + (first + query) * size, partials + query * size, shape)
+    with jit.loop(head.queries) as query:
+        _finish(totals + query * size, y + head.place(query) * shape.value_width, shape)
+
+
+def partial_queries(shape: Geometry, tall: int) -> int:
+    """How many partial results each item of `attend_span` writes."""
+    return jit.ceil_div(shape.group, tall) * tall
+
+
+@jit.kernel
+def attend_span(
+    item: Value,
+    tiles: Longs,
+    tile_count: Value,
+    layer: Value,
+    q: Floats,
+    partials: Floats,
+    spans: Value,
+    *,
+    shape: Geometry,
+    scale: float,
+    tall: int,
+) -> None:
+    """For tiles of one row, which would otherwise leave threads idle: an item is one span of a cache head of a tile."""
+    head, start = _Head.of(item // spans, tiles, tile_count, layer, shape), item % spans * SPAN
+    with jit.when(head.tile.position >= start):
+        queries = _scaled_queries(head, q, scale, tall)
+        with jit.loop(shape.group, step=tall) as first:
+            out = partials + (item * partial_queries(shape, tall) + first) * shape.partial_floats
+            _span(head, queries, first, start, out, tall)
+
+
+@jit.kernel
+def merge_spans(
+    item: Value,
+    tiles: Longs,
+    tile_count: Value,
+    partials: Floats,
+    y: Floats,
+    spans: Value,
+    *,
+    shape: Geometry,
+    tall: int,
+) -> None:
+    head, total = _Head.of(item, tiles, tile_count, jit.i64(0), shape), jit.scratch(f32, shape.partial_floats)
+    with jit.loop(shape.group) as query:
+        _clear(total, shape)
+        with jit.loop(head.tile.position // SPAN + 1) as span:
+            index = (item * spans + span) * partial_queries(shape, tall) + query
+            _merge(total, partials + index * shape.partial_floats, shape)
+        _finish(total, y + head.place(query) * shape.value_width, shape)

@@ -1,0 +1,31 @@
+"""A map's expression inside a kernel: its own, or the end of a matmul's."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ferrule import jit
+from ferrule.graph.expression import Expression
+from ferrule.jit import Index, Pointer, Value, f32
+
+# An input is read from each row, read from one vector for all rows, or already computed by the kernel.
+Source = Literal["rows", "vector", "computed"]
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    expression: Expression
+    sources: tuple[Source, ...]
+
+    def apply(
+        self, addresses: Pointer, row: Value, width: Index, column: Index, count: Index, computed: Value | None = None
+    ) -> Value:
+        """One vector of the result. `addresses` has those of the inputs that are read."""
+        inputs, read = [], 0
+        for source in self.sources:
+            if source == "computed":
+                inputs.append(computed)
+                continue
+            start = Pointer.at(addresses[read], f32) + (row * width if source == "rows" else 0)
+            inputs.append((start + column).load(jit.target().lanes, count))
+            read += 1
+        return self.expression.evaluate(inputs, {"exp": jit.exp})

@@ -1,0 +1,1 @@
+"""Matrix products: how weights are laid out, unpacked and multiplied."""

@@ -1,0 +1,47 @@
+"""Which method multiplies a given number of rows, and how the work is cut into items."""
+
+from functools import cache
+from typing import NamedTuple
+
+from ferrule.backends.cpu.matmul.integer import IntegerStream, IntegerSweep
+from ferrule.backends.cpu.matmul.kernels import MOST_BAND_ROWS
+from ferrule.backends.cpu.matmul.layout import REAL_PANEL_VECTORS
+from ferrule.backends.cpu.matmul.method import Method
+from ferrule.backends.cpu.matmul.real import RealStream, RealSweep
+from ferrule.formats.tensor_types import TensorType
+from ferrule.jit import Target, ceil_div
+
+_BAND_BYTES = 1 << 20  # of activations, which should stay in the second-level cache while the weights pass
+_ITEM_BYTES = 16 << 10  # of weights: less is not worth claiming
+
+
+@cache
+def choose_method(kind: TensorType, target: Target, rows: int, round_activations: bool) -> Method:
+    def height(choices: tuple[int, ...]) -> int:
+        """Padding wastes work, and a tile costs about one row more than it has."""
+        return choices[-1] if rows > 24 else min(choices, key=lambda tall: ceil_div(rows, tall) * (tall + 1))
+
+    roomy = target.registers >= 32
+    if kind.quantized and round_activations:
+        if rows == 1:
+            return IntegerStream(kind, target, tall=1, panels=1)
+        return IntegerSweep(kind, target, height((2, 4, 6) if roomy else (2, 4)), panels=2)
+    if rows == 1 and not kind.quantized:
+        return RealStream(kind, target, tall=1, panels=1)
+    return RealSweep(kind, target, height((2, 4, 6) if roomy else (2, 3)), REAL_PANEL_VECTORS if kind.quantized else 1)
+
+
+class Split(NamedTuple):
+    band_rows: int
+    item_columns: int
+    items: int
+
+
+@cache
+def split_work(method: Method, rows: int, width: int, depth: int) -> Split:
+    fitting = min(max(_BAND_BYTES // (depth if method.rounded else 4 * depth), 96), MOST_BAND_ROWS)
+    bands = max(ceil_div(rows, fitting), 1)
+    band_rows = 1 if method.tall == 1 else max(ceil_div(rows, bands * method.tall), 1) * method.tall
+    job_bytes = method.panels * method.block_bytes * (depth // method.kind.block_size)
+    item_columns = ceil_div(_ITEM_BYTES, job_bytes * band_rows) * method.columns
+    return Split(band_rows, item_columns, ceil_div(rows, band_rows) * ceil_div(width, item_columns))

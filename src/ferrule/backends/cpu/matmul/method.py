@@ -1,0 +1,100 @@
+"""What the ways of multiplying have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ferrule import jit
+from ferrule.backends.cpu.matmul.layout import panel_block_bytes, panel_rows
+from ferrule.backends.cpu.matmul.rounding import RoundedLayout
+from ferrule.formats.tensor_types import TensorType
+from ferrule.jit import CACHE_LINE, Index, Pointer, Target, Value, Variable, f32, i64, u8
+
+_STREAMS, _PAGE = 8, 4096
+
+
+@dataclass(frozen=True)
+class Job:
+    """Some rows of activations, times a few panels."""
+
+    panels: Pointer  # their addresses, followed by those of the panels that come next
+    x: Pointer
+    first_row: Value
+    rows: Value
+    depth: Value
+    sums: Pointer  # receives [row, the rows of the panels], with room to fill the last tile
+
+    def panel(self, index: Index) -> Pointer:
+        return Pointer.at(self.panels[index], u8)
+
+
+@dataclass(frozen=True)
+class Method:
+    kind: TensorType
+    target: Target
+    tall: int  # rows of activations in a tile
+    panels: int  # in a job
+
+    @property
+    def columns(self) -> int:
+        return self.panels * panel_rows(self.kind, self.target.lanes)
+
+    @property
+    def block_bytes(self) -> int:
+        return panel_block_bytes(self.kind, self.target.lanes)
+
+    @property
+    def rounded(self) -> RoundedLayout | None:
+        """How the activations must be prepared, unless they are read as floats."""
+        return None
+
+    def multiply(self, job: Job) -> None:
+        raise NotImplementedError
+
+    def sums_at(self, job: Job, row: Index, vector: Index) -> Pointer:
+        return job.sums + row * self.columns + vector * self.target.lanes
+
+    @contextmanager
+    def running_sums(self, job: Job, tile: Value, fresh: Value) -> Iterator[list[list[Variable]]]:
+        """One tile's sums [row, vector], taken up where the slab before left them, and put back afterwards."""
+        lanes = self.target.lanes
+        places = [
+            [self.sums_at(job, tile * self.tall + row, vector) for vector in range(self.columns // lanes)]
+            for row in range(self.tall)
+        ]
+        sums = [[Variable(jit.select(fresh, f32(0), place.load(lanes))) for place in row] for row in places]
+        yield sums
+        for row_places, row_sums in zip(places, sums, strict=True):
+            for place, total in zip(row_places, row_sums, strict=True):
+                place.store(total.value)
+
+
+class NextPanels:
+    """Fetches the next job's panels into the cache, a little at each step of this job's arithmetic."""
+
+    def __init__(self, method: Method, job: Job, steps: Value) -> None:
+        self._panels = [job.panel(method.panels + index) for index in range(method.panels)]
+        self._stride = jit.ceil_div(job.depth // method.kind.block_size * method.block_bytes, steps)
+        self._fetched, self._due = Variable(i64(0)), Variable(i64(0))
+
+    def step(self) -> None:
+        self._due.value += self._stride
+        with jit.repeat_while(lambda: self._fetched.value < self._due.value):
+            for panel in self._panels:
+                (panel + self._fetched.value).prefetch(level=2)
+            self._fetched.value += CACHE_LINE
+
+
+def fetch_ahead(start: Pointer, first: int, stop: int) -> None:
+    """Call this for each stretch of bytes as it is read in order.
+
+    Memory delivers much more to a core that reads several pages at once. So while one window of pages is read from
+    end to end, the next is fetched crosswise: the first line of each page, then the second, and so on.
+    """
+    window = _STREAMS * _PAGE
+    for offset in range(jit.ceil_div(first, CACHE_LINE) * CACHE_LINE, stop, CACHE_LINE):
+        address = (start + offset).address
+        page, line = address // CACHE_LINE % _STREAMS, address % window // (CACHE_LINE * _STREAMS)
+        Pointer.at((address & -window) + page * _PAGE + line * CACHE_LINE + window, u8).prefetch(level=2)

@@ -1,0 +1,75 @@
+"""Placing a model's matrices in memory, and filling them from its file."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backends.cpu.matmul.choice import choose_method, split_work
+from ferrule.backends.cpu.matmul.layout import panel_block_bytes, panel_rows
+from ferrule.backends.cpu.matmul.repack import repack_blocks, repack_reals
+from ferrule.base.errors import Error
+from ferrule.base.machine import free_memory
+from ferrule.base.memory import allocate
+from ferrule.graph.ops import Weight
+from ferrule.jit import CACHE_LINE, Pool, Target, ceil_div
+
+_SPARE_ENTRIES = 16  # kernels look a job's worth of panels past the last one, and another to prefetch
+_FILL_BYTES = 32 << 20  # of the file are resident at a time
+
+
+class Panels:
+    """Holds each matrix once, as a table of its panels' addresses.
+
+    The panels that one thread reads while generating lie end to end, in the order that it reads them, so its
+    prefetching runs on from each matrix into the next.
+    """
+
+    def __init__(self, stages: Sequence[Sequence[Weight]], target: Target, pool: Pool) -> None:
+        self._target, self._pool = target, pool
+        owners = {weight: threads for stage in reversed(stages) for weight, threads in self._owners(stage).items()}
+        weights = list(dict.fromkeys(weight for stage in stages for weight in stage))
+        counts = [len(owners[weight]) for weight in weights]
+        sizes = np.repeat(np.array([self._panel_bytes(weight) for weight in weights], np.int64), counts)
+        if (needed := int(sizes.sum())) > (free := free_memory()):
+            raise Error(
+                f"The model's weights take {needed / 1e9:.1f} GB and only {free / 1e9:.1f} GB of memory is free. "
+                "Close other programs, or use a smaller file type."
+            )
+        self._memory = allocate(needed, huge_pages=True)
+        order = np.argsort(np.concatenate([np.zeros(0, np.int64), *(owners[each] for each in weights)]), kind="stable")
+        addresses = np.empty_like(sizes)
+        addresses[order] = self._memory.ctypes.data + np.cumsum(sizes[order]) - sizes[order]
+        self.tables: dict[Weight, NDArray[np.int64]] = {}
+        for weight, table in zip(weights, np.split(addresses, np.cumsum(counts)), strict=False):
+            self.tables[weight] = np.append(table, [table[-1]] * _SPARE_ENTRIES)
+            self._fill(weight)
+
+    def _panel_bytes(self, weight: Weight) -> int:
+        size = weight.shape[1] // weight.type.block_size * panel_block_bytes(weight.type, self._target.lanes)
+        return ceil_div(size, CACHE_LINE) * CACHE_LINE
+
+    def _owners(self, stage: Sequence[Weight]) -> dict[Weight, NDArray[np.int64]]:
+        """For each panel of matrices that are multiplied in one stage, the thread whose share it is."""
+        items, first = {}, 0
+        for weight in stage:
+            split = split_work(choose_method(weight.type, self._target, 1, True), 1, *weight.shape)
+            starts = np.arange(0, weight.shape[0], panel_rows(weight.type, self._target.lanes))
+            items[weight] = first + starts // split.item_columns
+            first += split.items
+        return {weight: item * self._pool.threads // first for weight, item in items.items()}
+
+    def _fill(self, weight: Weight) -> None:
+        kind, (rows, depth), raw = weight.type, weight.shape, weight.raw()
+        assert raw.flags.c_contiguous and raw.shape == (rows, kind.row_bytes(depth))
+        if kind.quantized:
+            kernel = repack_blocks.address(self._target, kind=kind)
+        else:
+            kernel = repack_reals.address(self._target, kind=kind, depth=depth)
+        height = panel_rows(kind, self._target.lanes)
+        step = ceil_div(_FILL_BYTES, height * raw.shape[1]) * height
+        for start in range(0, rows, step):
+            part, table = raw[start : start + step], self.tables[weight][start // height :]
+            arguments = [part.ctypes.data, table.ctypes.data, len(part), depth // kind.block_size]
+            self._pool.launch(kernel, arguments, ceil_div(len(part), height))
+            weight.release()

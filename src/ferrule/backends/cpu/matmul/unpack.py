@@ -1,0 +1,105 @@
+"""A format's description, evaluated in a kernel over one block of a panel."""
+
+import operator
+from functools import cache
+
+import numpy as np
+
+from ferrule import jit
+from ferrule.backends.cpu.matmul.layout import Piece, block_layout
+from ferrule.formats.description import BlockFormat
+from ferrule.formats.tensor_types import TensorType
+from ferrule.formats.terms import Arithmetic, Bits, Constant, Lookup, Real, Signed, Term, Trit
+from ferrule.jit import DType, Pointer, Value, f32, i8, i32, u8, u16, u32
+
+
+class PanelBlock:
+    """Weights are named by their index in the block, which must be known when the kernel is traced."""
+
+    def __init__(self, kind: TensorType, start: Pointer) -> None:
+        assert isinstance(kind.storage, BlockFormat)
+        self.weight = kind.storage.weight
+        self._layout, self._start, self._lanes = block_layout(kind), start, jit.target().lanes
+        self._word = cache(self._load_word)
+        self.shared = cache(self._shared)
+
+    def codes(self, first: int, bias: int = 0) -> Value:
+        """The quad of codes from this weight on, each plus `bias`."""
+        return self._quad(self.weight.code, first, bias).view(i32)
+
+    def real(self, term: Term, weight: int) -> Value:
+        value = self.shared(term, weight)
+        return value if value.dtype == f32 else value.to(f32)
+
+    def decoded(self, first: int) -> list[Value]:
+        """Four weights, as floats."""
+        weight, codes = self.weight, self.codes(first)
+        scale = self.real(weight.scale, first) * self.real(weight.subscale, first)
+        values = [scale * (codes << 24 - 8 * byte >> 24).to(f32) for byte in range(4)]
+        if weight.offset:
+            return [value - self.real(weight.offset, first) * self.real(weight.suboffset, first) for value in values]
+        return values
+
+    def _load_word(self, index: int) -> Value:
+        slot = self._layout.slots[index]
+        return (self._start + slot.offset * self._lanes).cast(DType("u", len(slot.sources))).load(self._lanes).to(u32)
+
+    def _join(self, pieces: list[Piece], repeat: int) -> Value:
+        result = u32(0)
+        for slot, shift, width, place in pieces:
+            moved = self._word(slot) >> shift - place if shift >= place else self._word(slot) << place - shift
+            result |= moved & ((1 << width) - 1 << place) * repeat
+        return result.view(i32)
+
+    def _shared(self, term: Term, weight: int) -> Value:
+        """A term that has one value for this weight and its neighbours."""
+        match term:
+            case Constant(number):
+                return (i32 if isinstance(number, int) else f32)(number, self._lanes)
+            case Bits():
+                value = self._join(self._layout.pieces[term, weight - weight % term.run], 1)
+                return value << 32 - term.width >> 32 - term.width if term.signed else value
+            case Real(bits):
+                value = self.shared(bits, 0)
+                return value.view(f32) if bits.width == 32 else jit.target().from_half(value.to(u16))
+            case Arithmetic(operation, left, right):
+                return operation(self.shared(left, weight), self.shared(right, weight))
+            case Lookup(table, index):
+                return jit.table(table).gather(self.shared(index, weight))
+        raise AssertionError(f"{term} is not shared")
+
+    def _quad(self, term: Term, first: int, bias: int = 0) -> Value:
+        """Four bytes in each lane. Sums wrap, so a bias can be folded in wherever it is cheapest."""
+        match term:
+            case Arithmetic(operator.add, left, Constant(number)):
+                return self._quad(left, first, bias + int(number))
+            case Arithmetic(operator.add, left, right):
+                return self._quad(left, first, bias) + self._spread(self.shared(right, first))
+            case Arithmetic(operator.mul, left, Constant(number)):
+                return self._quad(left, first) * number + bias
+            case Bits():
+                return self._join(self._layout.pieces[term, first], 0x01010101).view(i8) + bias
+            case Lookup(table, index):
+                entries = (table.astype(np.int32) + bias).astype(np.int8)
+                if (width := table.shape[1]) == 1:
+                    indices = self._quad(index, first).view(i32)
+                    return jit.target().look_up_bytes(entries.ravel().tolist(), indices).view(i8)
+                quads = np.ascontiguousarray(entries.view(np.int32)[:, first % width // 4])
+                return jit.table(quads).gather(self.shared(index, first - first % width)).view(i8)
+            case Signed(magnitude, signs):
+                bits = self.shared(signs, first - first % 8)
+                if signs.width == 7 and first % 8:
+                    bits |= i32(0x6996 << 7) >> ((bits ^ bits >> 4) & 15) & 128  # the parity of each nibble
+                negative = (self._spread(bits) & i8([1 << first % 8 + i for i in range(4)] * self._lanes)).differs(0)
+                positive = self._quad(magnitude, first, bias)
+                return jit.select(negative, 2 * bias - positive, positive)
+            case Trit(byte, digit):
+                fraction = (self._quad(byte, first) * i8((3 ** digit[first : first + 4]).tolist() * self._lanes)).view(
+                    u8
+                )
+                return (fraction > 85).to(i8) + (fraction > 170).to(i8) + bias
+        raise AssertionError(f"{term} is no code")
+
+    def _spread(self, shared: Value) -> Value:
+        """Each lane's lowest byte, in all four of its bytes."""
+        return shared.view(i8).shuffle([byte & ~3 for byte in range(4 * self._lanes)])

@@ -1,0 +1,131 @@
+"""Running a lowered graph: one native call a pass."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.backends.cpu.attention import SPAN, TILE_QUERIES
+from ferrule.backends.cpu.lowering import Lowering
+from ferrule.backends.cpu.matmul.panels import Panels
+from ferrule.backends.cpu.steps import Buffer, Frame, Sizes, Step, in_stages
+from ferrule.base.memory import allocate
+from ferrule.graph import ops
+from ferrule.graph.batch import Batch
+from ferrule.graph.memory import Lifetime, plan_memory
+from ferrule.graph.nodes import Graph, Inputs
+from ferrule.graph.ops import Axis
+from ferrule.jit import CACHE_LINE, Pool, Schedule, Target, ceil_div
+
+_SPARE_ROWS = 32  # rounded activations fill their last tile
+_KEPT_SCHEDULES = 64
+_ITEMS_A_THREAD = 8  # with fewer cache heads than this to go round, their histories are split too
+
+
+class _Prepared(NamedTuple):
+    schedule: Schedule
+    views: dict[Buffer, NDArray[np.uint8]]  # of the buffers that Python writes or reads
+
+
+class CpuProgram:
+    def __init__(self, graph: Graph, target: Target, pool: Pool) -> None:
+        self._graph, self._pool = graph, pool
+        self._lowered = Lowering(graph, target)
+        self._stages = in_stages(self._lowered.steps)
+        matrices = [
+            [each for step in stage for each in step.reads if not isinstance(each, Buffer)] for stage in self._stages
+        ]
+        tables = [[node.op.table] for node in graph.nodes if isinstance(node.op, ops.Gather)]
+        self._panels = Panels(matrices + tables, target, pool)
+        kept = self._panels.tables | self._lowered.vectors
+        self._fixed = {place: array.ctypes.data for place, array in kept.items()}
+        self._given = [self._lowered.tiles, *self._lowered.feeds]
+        lives = self._lifetimes(self._stages)
+        # Offsets are in bytes a row, so one plan serves every size of batch.
+        self._plans = {
+            axis: plan_memory({buffer: life for buffer, life in lives.items() if buffer.axis is axis})
+            for axis in (*Axis, None)
+        }
+        self._arena = allocate(0)
+        self._prepared: dict[Sizes, _Prepared] = {}
+        self._pages: list[NDArray[np.uint8]] = []
+        self._page_addresses: list[int] = []
+        self._fewest_heads = min((cache.heads for cache in graph.caches), default=1)
+
+    def _lifetimes(self, stages: list[list[Step]]) -> dict[Buffer, Lifetime]:
+        first, last = dict.fromkeys(self._given, -1), dict.fromkeys(self._given, -1)
+        for index, stage in enumerate(stages):
+            for buffer in (each for step in stage for each in (*step.reads, *step.writes)):
+                if isinstance(buffer, Buffer) and buffer not in self._fixed:
+                    first.setdefault(buffer, index)
+                    last[buffer] = index
+        last[self._lowered.result] = len(stages)
+        return {
+            buffer: Lifetime(first[buffer], last[buffer], ceil_div(buffer.row_bytes, CACHE_LINE) * CACHE_LINE)
+            for buffer in first
+        }
+
+    def run(self, batch: Batch, inputs: Inputs) -> NDArray[np.float32]:
+        self._graph.check(batch, inputs)
+        self._reserve(max(max(run.pages) for run in batch.runs))
+        pages = np.array([self._page_addresses[page] for run in batch.runs for page in run.pages], np.int64)
+        tiles = self._tiles(batch, pages.ctypes.data)
+        sizes = self._sizes(batch, len(tiles))
+        schedule, views = self._prepare(sizes)
+        contents = [tiles, *(feed(batch, inputs) for feed in self._lowered.feeds.values())]
+        for buffer, content in zip(self._given, contents, strict=True):
+            views[buffer][: content.nbytes] = content.ravel().view(np.uint8)
+        self._pool.run(schedule)
+        return views[self._lowered.result].view(np.float32).reshape(-1, *self._graph.result.shape).copy()
+
+    def copy_page(self, source: int, destination: int) -> None:
+        self._reserve(max(source, destination))
+        self._pages[destination][:] = self._pages[source]
+
+    def _reserve(self, page: int) -> None:
+        while len(self._pages) <= page:
+            self._pages.append(allocate(self._lowered.page_bytes, huge_pages=True))
+            self._page_addresses.append(self._pages[-1].ctypes.data)
+
+    def _tiles(self, batch: Batch, pages: int) -> NDArray[np.int64]:
+        """The table of `attention.Tile`. `pages` is the address of all the runs' page addresses, end to end."""
+        height, tiles = max(TILE_QUERIES // self._lowered.largest_group, 1), []
+        for start, run in zip(batch.starts, batch.runs, strict=True):
+            tiles += [
+                (start + i, min(run.rows - i, height), run.position + i, pages) for i in range(0, run.rows, height)
+            ]
+            pages += 8 * len(run.pages)
+        return np.array(tiles, np.int64)
+
+    def _sizes(self, batch: Batch, tiles: int) -> Sizes:
+        rows, spans = batch.length(Axis.ROWS), max(run.position for run in batch.runs) // SPAN + 1
+        split = (
+            rows == len(batch.runs) and spans > 1 and rows * self._fewest_heads < _ITEMS_A_THREAD * self._pool.threads
+        )
+        return Sizes(rows, batch.length(Axis.OUTPUTS), tiles, spans if split else 0)
+
+    def _prepare(self, sizes: Sizes) -> _Prepared:
+        prepared = self._prepared.pop(sizes, None) or self._schedule(sizes)
+        self._prepared[sizes] = prepared  # the most recently used is last
+        if len(self._prepared) > _KEPT_SCHEDULES:
+            del self._prepared[next(iter(self._prepared))]
+        return prepared
+
+    def _schedule(self, sizes: Sizes) -> _Prepared:
+        offsets, needed = {}, 0
+        for axis, (plan, row_bytes) in self._plans.items():
+            rows = sizes.length(axis) + _SPARE_ROWS * (axis is not None)
+            offsets |= {buffer: needed + offset * rows for buffer, offset in plan.items()}
+            needed += row_bytes * rows
+        if needed > len(self._arena):
+            self._prepared.clear()
+            self._arena = allocate(needed + needed // 4, huge_pages=True)
+        base = self._arena.ctypes.data
+        frame = Frame(sizes, self._fixed | {buffer: base + offset for buffer, offset in offsets.items()})
+        views = {
+            buffer: self._arena[offsets[buffer] :][: sizes.length(buffer.axis) * buffer.row_bytes]
+            for buffer in (*self._given, self._lowered.result)
+        }
+        return _Prepared(Schedule([[step.launch(frame) for step in stage] for stage in self._stages]), views)

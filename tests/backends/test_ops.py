@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+from support.graphs import assert_close, check_against_reference, matrix, normal, one_run, vector
+
+import ferrule
+from ferrule.backends.cpu.backend import CpuBackend
+from ferrule.backends.reference.backend import ReferenceBackend
+from ferrule.graph import build
+from ferrule.graph.batch import Batch, Run
+from ferrule.graph.expression import exp
+from ferrule.graph.nodes import Graph
+from ferrule.graph.ops import PAGE_TOKENS
+
+
+@pytest.mark.parametrize("shape", [(1,), (3, 5), (67,)])
+def test_map(backend, shape):
+    x, y = build.floats("x", *shape), build.floats("y", *shape)
+    bias = build.parameter(vector(shape[-1]))
+    result = build.elementwise(lambda a, b, c: (2 - exp(-a * a) / 3) * b - 1 / (c * c + 1), x, y, bias)
+    check_against_reference(backend, result, one_run(19), x=normal(19, *shape), y=normal(19, *shape, seed=1) + 9)
+
+
+@pytest.mark.parametrize("shape", [(1,), (5, 7), (577,)])
+def test_norm(backend, shape):
+    result = build.rms_norm(build.floats("x", *shape), build.parameter(vector(shape[-1])), 1e-3)
+    x = normal(11, *shape) * np.logspace(-4, 5, 11, dtype=np.float32).reshape(-1, *[1] * len(shape))
+    check_against_reference(backend, result, one_run(11), x=x)
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize(("width", "pairs"), [(2, 1), (64, 32), (81, 19)])
+def test_rope(backend, width, pairs, interleaved):
+    result = build.rope(build.floats("x", 3, width), 1e4 ** -np.linspace(0, 1, pairs), interleaved=interleaved)
+    batch = Batch([Run(130_000, 9, range(2100), 0), Run(0, 2, [0], 0)])
+    check_against_reference(backend, result, batch, x=normal(11, 3, width))
+
+
+def test_select_takes_the_work_with_it(backend):
+    x = build.rope(build.floats("x", 1, 6), [1.0], interleaved=True)
+    result = build.select_outputs(build.add(x, build.matmul(x, matrix("F16", 6, 6), round_activations=False)))
+    batch = Batch([Run(3, 4, [0], 1), Run(0, 5, [1], 0), Run(9, 3, [2], 3)])
+    check_against_reference(backend, result, batch, x=normal(12, 1, 6))
+    assert backend.compile(Graph(result)).run(one_run(2, outputs=0), {"x": normal(2, 1, 6)}).shape == (0, 1, 6)
+
+
+@pytest.mark.parametrize("bad", [-1, 5])
+def test_an_id_outside_the_table_never_reaches_a_kernel(bad):
+    program = CpuBackend().compile(Graph(build.gather(matrix("F32", 5, 4), build.ids("ids", 5))))
+    with pytest.raises(ferrule.Error, match="outside 0 to 4"):
+        program.run(one_run(2), {"ids": np.array([0, bad], np.int32)})
+
+
+class Attending:
+    """Sequences of random queries, keys and values, fed to one attention layer in chunks."""
+
+    def __init__(self, backend, heads, cache_heads, key_width, value_width, magnitude=1):
+        shapes = {"q": (heads, key_width), "k": (cache_heads, key_width), "v": (cache_heads, value_width)}
+        self.program = backend.compile(Graph(build.attention(*(build.floats(n, *s) for n, s in shapes.items()), 0.3)))
+        self.inputs = {name: normal(2, 700, *shapes[name], seed=seed) * magnitude for seed, name in enumerate(shapes)}
+        self.pages = np.random.default_rng(0).permutation(2 * -(-700 // PAGE_TOKENS)).reshape(2, -1).tolist()
+
+    def step(self, *chunks):
+        """Each chunk is (sequence, start, stop)."""
+        batch = Batch([Run(start, stop - start, self.pages[sequence], 0) for sequence, start, stop in chunks])
+        inputs = {n: np.concatenate([x[s, start:stop] for s, start, stop in chunks]) for n, x in self.inputs.items()}
+        return self.program.run(batch, inputs)
+
+
+GEOMETRIES = [(9, 3, 64, 64), (2, 2, 5, 83), (7, 1, 20, 3), (50, 1, 8, 8)]
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
+def test_attention(backend, geometry):
+    ours, reference = Attending(backend, *geometry), Attending(ReferenceBackend(), *geometry)
+    for chunks in ([(0, 0, 1)], [(0, 1, 530), (1, 0, 63)], [(1, 63, 64), (0, 530, 531)], [(0, 531, 532), (1, 64, 300)]):
+        assert_close(ours.step(*chunks), reference.step(*chunks), tolerance=5e-6)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES[:3], ids=str)
+def test_attention_has_the_same_bits_however_it_is_chunked(backend, geometry):
+    whole, layer = Attending(backend, *geometry).step((0, 0, 600)), Attending(backend, *geometry)
+    edges = [0, 1, 2, 63, 65, 250, 255, 256, 257, 258, 509, 514, 515, 599, 600]
+    pieces = [layer.step((0, start, stop)) for start, stop in zip(edges, edges[1:], strict=False)]
+    np.testing.assert_array_equal(np.concatenate(pieces), whole)
+    np.testing.assert_array_equal(layer.step((1, 0, 9), (0, 599, 600))[-1], whole[-1])
+
+
+def test_scores_beyond_half_precision(backend):
+    ours, reference = (Attending(each, *GEOMETRIES[0], magnitude=300) for each in (backend, ReferenceBackend()))
+    assert np.abs(ours.inputs["q"][0, :40, 0] @ ours.inputs["k"][0, :40, 0].T).max() > 65504
+    assert_close(ours.step((0, 0, 40)), reference.step((0, 0, 40)))
+
+
+def test_what_a_page_held_before_is_never_seen(backend):
+    dirty, clean = (Attending(backend, *GEOMETRIES[0]) for _ in range(2))
+    dirty.inputs["k"][1], dirty.inputs["v"][1], dirty.pages[1] = np.nan, np.inf, dirty.pages[0]
+    dirty.step((1, 0, 300))
+    for chunk in ((0, 0, 70), (0, 70, 71)):
+        np.testing.assert_array_equal(dirty.step(chunk), clean.step(chunk))
