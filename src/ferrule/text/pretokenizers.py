@@ -17,7 +17,6 @@ class PreTokenizer:
 
 DIGIT = r"\p{N}"
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-PUNCTUATION = r"[\p{P}$+<=>^`|~]+"
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -48,7 +47,6 @@ _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-
 _ROWS = {
     "gpt-2 phi-2 mpt olmo jais exaone4 gigachat trillion granite-docling": PreTokenizer((GPT2_WORDS,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((DIGIT, GPT2_WORDS)),
-    "falcon": PreTokenizer((PUNCTUATION, GPT2_WORDS, "[0-9][0-9][0-9]")),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": PreTokenizer(
         _words(_THREE_DIGITS), ignore_merges=True, adds_bos=True
     ),
