@@ -13,6 +13,11 @@ from ferrule.text.tokenizer import Tokenizer
 
 TEMPLATE_KEY = "tokenizer.chat_template"
 
+# Most templates take 20 µs a message, but some look back over the whole conversation for each one.
+BASE_SECONDS = 2.0
+SECONDS_A_MESSAGE = 0.01
+MAX_SECONDS = 30.0
+
 # Rare ideographs: printable, caseless and not white space, so a template's string operations leave them alone.
 _STAND_INS = range(0x20000, 0x2A6D7)
 _ESCAPED_PAIR = re.compile(r"\\(ud8\w\w)\\{1,2}(ud\w\w\w)")
@@ -68,7 +73,9 @@ class ChatTemplate:
         return ids
 
     def _render(self, messages: list[dict[str, Any]]) -> list[Part]:
-        return self._tokenizer.controls.split(self._template.render({**self._variables, "messages": messages}))
+        seconds = min(BASE_SECONDS + SECONDS_A_MESSAGE * len(messages), MAX_SECONDS)
+        text = self._template.render({**self._variables, "messages": messages}, seconds)
+        return self._tokenizer.controls.split(text)
 
 
 def _control_tokens(parts: list[Part]) -> list[int]:

@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
+from types import GeneratorType
 from typing import Any, NoReturn
 
 import jinja2
@@ -25,7 +26,6 @@ from ferrule.base.errors import Error
 from ferrule.text.tokenizer import MAX_CHARACTERS
 
 MAX_SOURCE = 1 << 18
-MAX_SECONDS = 3.0  # of this thread's processor time, so that a busy machine does not count
 _MAX_WRITTEN = 8 * MAX_CHARACTERS  # text is written again by each macro that it passes through
 _ITEM_SIZE = 16  # what an entry of a list counts for, in characters
 _MAX_BITS = 1 << 14
@@ -43,9 +43,10 @@ class Template:
         except (jinja2.TemplateError, SyntaxError, RecursionError, MemoryError, ValueError) as error:
             raise _unusable(f"is not valid Jinja ({error})") from None
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+    def render(self, variables: Mapping[str, Any], seconds: float) -> str:
+        """`seconds` is of this thread's processor time, so a busy machine does not use it up."""
         try:
-            text = self._compiled.render({**variables, _BUDGET: _Budget()})
+            text = self._compiled.render({**variables, _BUDGET: _Budget(seconds)})
         except Error:
             raise
         except RecursionError:
@@ -64,13 +65,14 @@ def _unusable(problem: str) -> Error:
 
 
 class _Budget:
-    def __init__(self) -> None:
-        self._deadline = time.thread_time() + MAX_SECONDS
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._deadline = time.thread_time() + seconds
         self._written = 0
 
     def check_time(self) -> None:
         if time.thread_time() > self._deadline:
-            raise _unusable(f"ran for more than {MAX_SECONDS:g} s and was stopped")
+            raise _unusable(f"ran for more than {self._seconds:.2g} s and was stopped")
 
     def write(self, size: int) -> None:
         self._written += size + _ITEM_SIZE
@@ -130,15 +132,16 @@ _GROWTH: dict[str, Callable[[Any, Sequence[Any]], int]] = {
 }
 
 
-def _listed(value: Any) -> Any:
-    """An iterator as a list, so that it can be measured before it is used."""
-    if not isinstance(value, Iterator):
-        return value
-    items, total = [], 0
-    for item in value:
+def _measured(items: Iterator[Any]) -> Iterator[Any]:
+    total = 0
+    for item in items:
         total = _check_size(total + _size(item) + _ITEM_SIZE)
-        items.append(item)
-    return items
+        yield item
+
+
+def _listed(value: Any) -> Any:
+    """An iterator as a list, so that its length is known before it is used."""
+    return list(_measured(value)) if isinstance(value, Iterator) else value
 
 
 def _with_growth_check(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,7 +160,7 @@ def _with_growth_check(name: str, function: Callable[..., Any]) -> Callable[...,
 def _checked_value(context: Context, value: Any) -> Any:
     context[_BUDGET].check_time()
     _size(value)
-    return value
+    return _measured(value) if isinstance(value, GeneratorType) else value
 
 
 @jinja2.pass_context

@@ -11,6 +11,7 @@ from ferrule.text.markers import Markers, Part
 from ferrule.text.vocabulary import BYTE_TOKEN, SPACE_MARK, TokenType, Vocabulary
 
 MAX_CHARACTERS = 1 << 23  # about two million tokens
+MAX_WORD = 1 << 21  # the library's pattern matcher gives up on a word a few times longer
 
 _log = logging.getLogger(__name__)
 
@@ -139,6 +140,8 @@ def _checked(text: str) -> str:
         raise Error(f"Text must be a str, not {type(text).__name__}.")
     if len(text) > MAX_CHARACTERS:
         raise Error(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Pass it in parts.")
+    if len(text) > MAX_WORD and max(map(len, text.split()), default=0) > MAX_WORD:
+        raise Error(f"The text has more than {MAX_WORD:,} characters in a row with no white space. Pass it in parts.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
