@@ -1,5 +1,37 @@
-"""Ferrule converts and runs GGUF models."""
+"""Ferrule converts and runs GGUF models. Names load when first used, so that a command pays only for its own."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from ferrule.base.errors import Error
+from ferrule.base.version import __version__
 
-__all__ = ["Error"]
+if TYPE_CHECKING:
+    from ferrule import gguf
+    from ferrule.api.llm import LLM
+    from ferrule.formats.decode import dequantize
+    from ferrule.formats.encode import quantize
+    from ferrule.runtime.generation import Piece, Reply, Usage
+
+__all__ = ["LLM", "Error", "Piece", "Reply", "Usage", "__version__", "dequantize", "gguf", "quantize"]
+
+_HOMES = {
+    "LLM": "api.llm",
+    "Piece": "runtime.generation",
+    "Reply": "runtime.generation",
+    "Usage": "runtime.generation",
+    "dequantize": "formats.decode",
+    "quantize": "formats.encode",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "gguf":
+        return importlib.import_module("ferrule.gguf")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ferrule.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -12,6 +12,9 @@ Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A .gguf file, a checkpoint folder, or owner/repo[:TYPE] on the hub.")
 ]
 Output = Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")]
+Device = Annotated[str, typer.Option(help="auto, cpu or reference; or several, in order of preference.")]
+Threads = Annotated[int | None, typer.Option(help="CPU threads. By default, one for each core that may be used.")]
+Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence. By default, the model's own limit.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -1,7 +1,22 @@
-"""Plain text for the terminal."""
+"""Plain text, to and from the terminal."""
 
+import io
 import sys
 from collections.abc import Iterable, Sequence
+from typing import BinaryIO
+
+from ferrule.base.errors import Error
+
+
+def read_text(source: BinaryIO, what: str, limit: int) -> str:
+    """UTF-8, with any line ends."""
+    try:
+        text = io.TextIOWrapper(source, encoding="utf-8-sig").read(limit + 1)
+    except UnicodeDecodeError:
+        raise Error(f"{what} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > limit:
+        raise Error(f"{what} has more than {limit:,} characters, which is the limit.")
+    return text
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,8 @@
 """The `ferrule` command. Commands import heavy libraries themselves, so that each pays only for its own."""
 
+import atexit
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -12,18 +14,22 @@ import typer
 
 from ferrule.base.errors import Error
 from ferrule.base.version import __version__
+from ferrule.cli.bench import bench
 from ferrule.cli.convert import convert
 from ferrule.cli.display import printable
 from ferrule.cli.edit import edit
 from ferrule.cli.inspect import inspect
+from ferrule.cli.run import run
 from ferrule.cli.shards import merge, split
 
 COMMANDS: list[Callable[..., None]] = [
+    run,
     convert,
     inspect,
     edit,
     split,
     merge,
+    bench,
 ]
 
 app = typer.Typer(
@@ -65,6 +71,7 @@ def _fail(message: str) -> NoReturn:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # spares the last collection, a tenth of a short command's time
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:  # respects nohup
             signal.signal(getattr(signal, name), _unwind)

@@ -71,9 +71,9 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Gather:
-    """ids -> those rows of `table`."""
+    """ids -> those rows of `weight`."""
 
-    table: Weight
+    weight: Weight
 
 
 @dataclass(frozen=True)

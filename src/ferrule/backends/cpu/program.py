@@ -37,7 +37,7 @@ class CpuProgram:
         matrices = [
             [each for step in stage for each in step.reads if not isinstance(each, Buffer)] for stage in self._stages
         ]
-        tables = [[node.op.table] for node in graph.nodes if isinstance(node.op, ops.Gather)]
+        tables = [[node.op.weight] for node in graph.nodes if isinstance(node.op, ops.Gather)]
         self._panels = Panels(matrices + tables, target, pool)
         kept = self._panels.tables | self._lowered.vectors
         self._fixed = {place: array.ctypes.data for place, array in kept.items()}
@@ -114,7 +114,8 @@ class CpuProgram:
         return prepared
 
     def _schedule(self, sizes: Sizes) -> _Prepared:
-        offsets, needed = {}, 0
+        offsets: dict[Buffer, int] = {}
+        needed = 0
         for axis, (plan, row_bytes) in self._plans.items():
             rows = sizes.length(axis) + _SPARE_ROWS * (axis is not None)
             offsets |= {buffer: needed + offset * rows for buffer, offset in plan.items()}

@@ -33,7 +33,8 @@ class ReferenceProgram:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._last_user = {each: node for node in graph.nodes for each in node.inputs}
-        self._weights: dict[ops.Weight, Array] = {}
+        stored = (node.op for node in graph.nodes if isinstance(node.op, ops.Parameter | ops.MatMul | ops.Gather))
+        self._weights = {weight: dequantize(weight.raw(), weight.type) for weight in {op.weight for op in stored}}
         # page -> cache -> [token, head, key then value]
         self._pages: dict[int, dict[ops.KeyValueCache, Array]] = defaultdict(
             lambda: {
@@ -55,19 +56,14 @@ class ReferenceProgram:
                     del values[used]
         return values[self._graph.result]
 
-    def _decoded(self, weight: ops.Weight) -> Array:
-        if weight not in self._weights:
-            self._weights[weight] = dequantize(weight.raw(), weight.type)
-        return self._weights[weight]
-
     def _evaluate(self, node: Tensor, given: list[Array], batch: Batch, inputs: Inputs) -> Array:
         match op := node.op:
             case ops.Input():
                 return inputs[op.name]
             case ops.Parameter():
-                return self._decoded(op.weight)
+                return self._weights[op.weight]
             case ops.Gather():
-                return dequantize(op.table.raw()[given[0]], op.table.type)
+                return self._weights[op.weight][given[0]]
             case ops.Select():
                 return given[0][batch.output_rows]
             case ops.View():
@@ -75,7 +71,7 @@ class ReferenceProgram:
             case ops.Map():
                 return op.expression.evaluate(given, {"exp": np.exp})
             case ops.MatMul():
-                return given[0] @ self._decoded(op.weight).T
+                return given[0] @ self._weights[op.weight].T
             case ops.Norm():
                 x, gain = given
                 return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + op.epsilon) * gain

@@ -187,9 +187,9 @@ class IntegerSweep(IntegerMethod):
                 records = self.rounded.record(
                     job.x, job.first_row // self.tall + tile, first * groups_a_block, job.depth
                 )
-                with jit.loop(count * groups_a_block) as index:
-                    record = records + index * self.rounded.record_bytes
+                with jit.loop(count * groups_a_block) as nth:
+                    record = records + nth * self.rounded.record_bytes
                     rows = [RoundedRow(self.rounded, record, row) for row in range(self.tall)]
-                    panels = [unpacked(index, each) for each in range(self.panels)]
+                    panels = [unpacked(nth, each) for each in range(self.panels)]
                     each = sub_blocks if scheme.sub_blocks > 1 else lambda: iter([0])
                     _add_group(scheme, panels, rows, sums, each, lambda _: ahead.step())

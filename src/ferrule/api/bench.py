@@ -1,0 +1,41 @@
+"""Timing a model through its public interface, sampling included."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from ferrule.api.llm import LLM
+from ferrule.base.errors import Error
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`parallel` requests at once, each on top of `depth` tokens that are already cached."""
+
+    depth: int = 0
+    parallel: int = 1
+    temperature: float = 0
+
+    def prompt_rate(self, llm: LLM, tokens: int) -> float:
+        """Tokens a second, for prompts that no cache has seen."""
+        return self._rate(llm, tokens, 1)
+
+    def generation_rate(self, llm: LLM, tokens: int) -> float:
+        """Tokens a second, with no speculation."""
+        return self._rate(llm, 1, tokens)
+
+    def _rate(self, llm: LLM, prompt: int, generate: int) -> float:
+        if (needed := self.depth + prompt + generate - 1) > llm.context:
+            raise Error(f"This run needs {needed} tokens of context, and the model has {llm.context}. Set --context.")
+        prompts = np.random.default_rng().integers(llm.vocabulary_size, size=(self.parallel, self.depth + prompt))
+        if self.depth:
+            llm.generate_many(prompts[:, : self.depth], max_tokens=0)
+        start = perf_counter()
+        replies = llm.generate_many(
+            prompts, max_tokens=generate, temperature=self.temperature, ignore_eos=True, speculate=False
+        )
+        seconds = perf_counter() - start
+        if any(reply.usage.cached_tokens < self.depth for reply in replies):
+            raise Error("The cache cannot keep that many tokens between requests. Lower --depth or --parallel.")
+        return sum(reply.usage.total_tokens - reply.usage.cached_tokens - 1 for reply in replies) / seconds

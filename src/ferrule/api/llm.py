@@ -1,0 +1,180 @@
+"""A language model."""
+
+from __future__ import annotations
+
+import logging
+import os
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule import gguf
+from ferrule.base.errors import Error
+from ferrule.layers.weights import Settings
+from ferrule.models.registry import family_for_file, language_graph
+from ferrule.runtime.devices import open_devices, place
+from ferrule.runtime.engine import Engine
+from ferrule.runtime.generation import Generation, Piece, Reply
+from ferrule.runtime.options import OptionNames, Options, check_number
+from ferrule.runtime.task import Scoring
+from ferrule.store.resolve import resolve
+from ferrule.text.chat import ChatTemplate, has_chat_template
+from ferrule.text.messages import Message
+from ferrule.text.tokenizer import Tokenizer
+
+LONGEST_CONTEXT = 1 << 24
+Ids = Sequence[int] | NDArray[np.integer[Any]]
+Prompt = str | Ids | Sequence[Message]
+
+_log = logging.getLogger(__name__)
+
+
+class LLM:
+    """A loaded language model. Any number of threads may call it, and their requests are batched together.
+
+    `model` is a GGUF file, a checkpoint folder, or `owner/repo[:TYPE]` on the Hugging Face hub. `context` is the most
+    tokens in one sequence, by default as many as the model was trained on; memory is taken only as they are used.
+    `chunk` is the most tokens in one step, which bounds how long a prompt holds up other requests.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "auto",
+        threads: int | None = None,
+        context: int | None = None,
+        *,
+        chunk: int = 512,
+    ) -> None:
+        backends = open_devices(device, threads)
+        check_number("chunk", chunk, Integral, 1, 8192)
+        if context is not None:
+            check_number("context", context, Integral, 1, LONGEST_CONTEXT)
+        self.path = resolve(model)
+        with gguf.open(self.path) as file:
+            family_for_file(file)  # an unknown architecture explains more than its unknown tokenizer would
+            self.metadata = file.metadata
+            self._tokenizer = Tokenizer(file.metadata)
+            trained = Settings(file).count("context_length", context, most=1 << 32)
+            graph = language_graph(file, self._tokenizer.size)
+            backend = place(graph, backends)
+            self._engine = Engine(graph, backend, int(chunk))
+        self._finalizer = weakref.finalize(self, self._engine.close)
+        self.device = backend.name
+        self.context = int(context or min(trained, LONGEST_CONTEXT))
+        self.vocabulary_size = self._tokenizer.size
+        if self.context > trained:
+            _log.warning("This model was trained on %d tokens of context. Past them its replies degrade.", trained)
+
+    def close(self) -> None:
+        """Give the memory back. Requests that are still running fail."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def can_chat(self) -> bool:
+        """Whether the model has a chat template."""
+        return has_chat_template(self.metadata)
+
+    def tokenize(self, text: str) -> list[int]:
+        """No BOS is added, and the text of a control token stays plain text."""
+        return self._tokenizer.encode(text)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
+        """The tokens that the model is given for a text, ids or messages.
+
+        Text gets BOS if the model asks for it, and its control tokens are parsed. Messages go through the template.
+        """
+        if isinstance(prompt, str):
+            return self._tokenizer.encode_prompt(prompt)
+        if _is_chat(prompt):
+            return self._template.encode(prompt)  # type: ignore[arg-type]
+        return self._checked_ids(prompt)
+
+    def logits(self, ids: Ids, first: int = 0) -> NDArray[np.float32]:
+        """float32 [len(ids) - first, vocabulary]: what the model expects after each token from number `first` on."""
+        tokens = self._fitting(self._checked_ids(ids))
+        check_number("first", first, Integral, 0, len(tokens) - 1)
+        task = Scoring(tokens, self.vocabulary_size, int(first))
+        self._engine.run([task])
+        return task.logits
+
+    def generate(self, prompt: Prompt, **options: Unpack[OptionNames]) -> Reply:
+        """Continue a text or ids. Without options: the 64 likeliest tokens, or up to the end of the model's turn."""
+        return self.generate_many([prompt], **options)[0]
+
+    def chat(
+        self, messages: Sequence[Message], tools: None = None, schema: None = None, **options: Unpack[OptionNames]
+    ) -> Reply:
+        """The assistant's next turn, for messages such as {"role": "user", "content": "Hello"}."""
+        if tools or schema is not None:
+            raise Error("This version of Ferrule supports neither tools nor schemas.")
+        if not _is_chat(messages):
+            raise Error('Messages must be a list of dicts, such as [{"role": "user", "content": "Hello"}].')
+        return self.generate(messages, **options)
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[OptionNames]) -> list[Reply]:
+        """The replies in order, each as it would be alone."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise Error("generate_many takes a list of prompts. For one prompt, use generate.")
+        checked = Options.of(options, self.vocabulary_size)
+        tasks = [self._generation(prompt, checked) for prompt in prompts]
+        self._engine.run(tasks)
+        return [task.reply() for task in tasks]
+
+    def stream(self, prompt: Prompt, **options: Unpack[OptionNames]) -> Generator[Piece, None, None]:
+        """The reply in pieces, as it is made. Leaving the loop early cancels it."""
+        task = self._generation(prompt, Options.of(options, self.vocabulary_size))
+
+        def pieces() -> Generator[Piece, None, None]:
+            try:
+                self._engine.submit([task])
+                yield from task.pieces()
+            finally:
+                task.cancel()
+
+        return pieces()
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.metadata, self._tokenizer)
+
+    def _generation(self, prompt: Prompt, options: Options) -> Generation:
+        tokens = self._fitting(self.prompt_ids(prompt))
+        return Generation(tokens, options, self._tokenizer, self.context, chat=_is_chat(prompt))
+
+    def _checked_ids(self, ids: object) -> list[int]:
+        listed = ids.tolist() if isinstance(ids, np.ndarray) else ids
+        if not isinstance(listed, list | tuple | range):
+            raise Error(f"Expected a list of token ids, not {type(ids).__name__}.")
+        for token in listed:
+            if type(token) is not int or not 0 <= token < self.vocabulary_size:
+                check_number("A token id", token, Integral, 0, self.vocabulary_size - 1)
+        return [int(token) for token in listed]
+
+    def _fitting(self, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise Error("The prompt is empty, and the model needs at least one token to go on from.")
+        if len(tokens) > self.context:
+            raise Error(
+                f"The prompt has {len(tokens)} tokens, and the context holds {self.context}. "
+                "Shorten it, or load the model with a larger context."
+            )
+        return tokens
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)

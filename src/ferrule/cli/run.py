@@ -1,0 +1,81 @@
+"""`ferrule run`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from ferrule.base.errors import Error
+from ferrule.cli.arguments import Context, Device, Model, Threads, assignment
+from ferrule.cli.display import read_text
+
+
+def _option(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, show_default=False)
+
+
+def run(
+    model: Model,
+    prompt: Annotated[
+        list[str] | None, typer.Argument(metavar="[PROMPT]", help="Without one, chat. Piped input is added to it.")
+    ] = None,
+    raw: Annotated[bool, _option("Continue the prompt as it is, with no chat template.", "--raw")] = False,
+    system: Annotated[str | None, _option("The system message.")] = None,
+    max_tokens: Annotated[int | None, _option("The longest reply. By default, up to the end of the context.")] = None,
+    temperature: Annotated[float, _option("0, the default, always takes the likeliest token.")] = 0,
+    top_k: Annotated[int, _option("Sample among this many of the likeliest tokens.")] = 0,
+    top_p: Annotated[float, _option("Sample among the likeliest tokens that add up to this probability.")] = 1,
+    min_p: Annotated[float, _option("Skip tokens under this fraction of the likeliest one's probability.")] = 0,
+    repeat_penalty: Annotated[float, _option("Above 1, discourage the last 64 tokens.")] = 1,
+    presence_penalty: Annotated[float, _option("Lower the logit of each token that the reply has used.")] = 0,
+    frequency_penalty: Annotated[float, _option("The same, for each time that it was used.")] = 0,
+    logit_bias: Annotated[list[str] | None, _option("ID=AMOUNT: add to a token's logit. Can be repeated.")] = None,
+    seed: Annotated[int | None, _option("The same seed gives the same reply.")] = None,
+    stop: Annotated[list[str] | None, _option("End the reply before this text. Can be repeated.")] = None,
+    verbose: Annotated[bool, _option("Report each reply's token counts and speed.", "--verbose")] = False,
+    device: Device = "auto",
+    threads: Threads = None,
+    context: Context = None,
+) -> None:
+    """Answer a prompt, or chat."""
+    from ferrule.api.llm import LLM
+    from ferrule.cli.conversation import Conversation
+    from ferrule.runtime.options import OptionNames, Options
+    from ferrule.text.tokenizer import MAX_CHARACTERS
+
+    if raw and system is not None:
+        raise Error("--system needs the chat template, which --raw leaves out. Put the text in the prompt instead.")
+    options = OptionNames(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repeat_penalty=repeat_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        logit_bias=dict(map(_bias, logit_bias or [])),
+        seed=seed,
+        stop=stop,
+    )
+    Options.of(options, vocabulary=sys.maxsize)  # a slip should not cost a download first
+    typed = sys.stdin is not None and sys.stdin.isatty()
+    piped = "" if typed or sys.stdin is None else read_text(sys.stdin.buffer, "The piped input", MAX_CHARACTERS)
+    parts = [" ".join(prompt or []), piped if raw else piped.strip("\n")]
+    text = ("" if raw else "\n\n").join(part for part in parts if part.strip())
+    if not text and (prompt or not typed):
+        raise Error("The prompt is empty. Give one as an argument, pipe one in, or run this in a terminal to chat.")
+    with LLM(model, device, threads, context) as llm:
+        conversation = Conversation(llm, options, system=system, raw=raw, verbose=verbose)
+        if text:
+            conversation.answer(text)
+        else:
+            conversation.chat()
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, amount = assignment(text, "ID=AMOUNT")
+    try:
+        return int(token), float(amount)
+    except ValueError:
+        raise Error(f"--logit-bias takes a token id and a number, such as 504=-2.5, not {text!r}.") from None

@@ -1,0 +1,100 @@
+"""From logits to a token: bias, penalties, temperature, top-k, top-p, min-p, in that order."""
+
+import random
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.base.errors import Error
+from ferrule.runtime.options import Options
+from ferrule.runtime.task import Logits, check_finite
+
+_STRETCH = 256  # a running sum is slow, so it goes over the sums of stretches first
+
+
+class Sampler:
+    """Draws one random number a token, so a seed gives the same reply however the steps were batched."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._random = random.Random(None if options.seed is None else int(options.seed))
+        self._counts: Counter[int] = Counter()
+        bias = options.logit_bias or {}
+        self._biased, self._bias = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
+
+    def sample(self, logits: Logits, history: list[int]) -> int:
+        """Overwrites `logits`."""
+        check_finite(logits)
+        self._adjust(logits, history)
+        token = int(logits.argmax())
+        if logits[token] == -np.inf:
+            raise Error("logit_bias rules out every token.")
+        if self._options.temperature > 0:
+            token = self._draw(logits, logits[token])
+        self._counts[token] += 1
+        return token
+
+    def _adjust(self, logits: Logits, history: list[int]) -> None:
+        options = self._options
+        if len(self._biased):
+            logits[self._biased] += self._bias
+        if options.repeat_penalty != 1 and options.repeat_last_n:
+            seen = history if options.repeat_last_n < 0 else history[-options.repeat_last_n :]
+            values = logits[seen]
+            logits[seen] = np.where(values > 0, values / options.repeat_penalty, values * options.repeat_penalty)
+        if options.presence_penalty or options.frequency_penalty:
+            counts = np.array(list(self._counts.values()), np.float32)
+            logits[list(self._counts)] -= options.presence_penalty + options.frequency_penalty * counts
+
+    def _draw(self, logits: Logits, greatest: np.float32) -> int:
+        options, tokens = self._options, None
+        if 0 < options.top_k < len(logits):
+            tokens = _largest(logits, options.top_k)
+            logits = logits[tokens]
+        with np.errstate(over="ignore"):
+            odds = np.exp((logits - greatest) * np.float32(1 / max(options.temperature, 1e-30)))
+        if options.top_p < 1 or options.min_p > 0:
+            kept = _likely(odds, options.top_p, options.min_p)
+            tokens, odds = kept if tokens is None else tokens[kept], odds[kept]
+        index = _choose(odds, self._random.random())
+        return index if tokens is None else int(tokens[index])
+
+
+def _falling(values: Logits, least: float) -> NDArray[np.int64]:
+    """Where the values from `least` up are, greatest first. Equal ones keep their order."""
+    places = np.flatnonzero(values >= least)
+    return places[np.argsort(-values[places], kind="stable")]
+
+
+def _largest(values: Logits, count: int) -> NDArray[np.int64]:
+    return _falling(values, np.partition(values, -count)[-count])[:count]
+
+
+def _likely(odds: Logits, top_p: float, min_p: float) -> NDArray[np.int64]:
+    """`odds` are relative to the likeliest token's."""
+    if top_p == 1:
+        return np.flatnonzero(odds >= min_p)
+    goal = top_p * float(odds.sum(dtype=np.float64))
+    for floor in (1e-2, 1e-4, 1e-6, 0):  # sort no more of the tail than it takes
+        order = _falling(odds, max(floor, min_p))
+        running = np.cumsum(odds[order], dtype=np.float64)
+        if running[-1] >= goal or floor <= min_p:
+            break
+    return order[: np.searchsorted(running, goal) + 1]
+
+
+def _choose(odds: Logits, uniform: float) -> int:
+    """The index at which that fraction of the total is passed."""
+    sums = np.add.reduceat(odds, np.arange(0, len(odds), _STRETCH))
+    stretch, within = _passing(sums, uniform)
+    return stretch * _STRETCH + _passing(odds[stretch * _STRETCH :][:_STRETCH], within)[0]
+
+
+def _passing(odds: Logits, fraction: float) -> tuple[int, float]:
+    """The index, never one with no chance, and how far into its own share the fraction lies."""
+    running = np.cumsum(odds, dtype=np.float64)
+    goal = min(fraction * running[-1], np.nextafter(running[-1], 0))
+    index = int(np.searchsorted(running, goal, side="right"))
+    before = running[index - 1] if index else 0
+    return index, (goal - before) / (running[index] - before)

@@ -1,0 +1,70 @@
+"""A sequence that the scheduler works on."""
+
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.base.errors import Error
+
+Logits = NDArray[np.float32]
+
+
+class Task:
+    """Subclasses say what becomes of the logits. Apart from `cancel` and `wait`, only the engine's thread calls them."""
+
+    def __init__(self, tokens: list[int], next_output: int) -> None:
+        self.tokens = tokens
+        self.next_output = next_output  # the first position whose logits are still wanted
+        self.cached: int | None = None  # how many tokens were found in the cache, once it has started
+        self.cancelled = False
+        self.error: BaseException | None = None
+        self.ended = threading.Event()
+
+    @property
+    def complete(self) -> bool:
+        return self.next_output >= len(self.tokens)
+
+    def draft(self, room: int) -> list[int]:
+        """A guess at the tokens that come next, which are then run in the same step."""
+        return []
+
+    def consume(self, logits: Logits, draft: list[int]) -> None:
+        """Take the logits from `next_output` on, those after each token of the draft included."""
+        raise NotImplementedError
+
+    def end(self, error: BaseException | None = None) -> None:
+        self.error = error
+        self.ended.set()
+
+    def cancel(self) -> None:
+        """The task ends before the next step."""
+        self.cancelled = True
+
+    def wait(self) -> None:
+        while not self.ended.wait(0.5):  # on Windows, Ctrl-C cannot break a wait without a limit
+            pass
+        if self.error:
+            raise self.error
+
+
+def check_finite(logits: Logits) -> None:
+    if not np.isfinite(logits).all():
+        raise Error(
+            "The model produced logits that are not finite. Its file is probably damaged or badly converted: "
+            "download or convert it again."
+        )
+
+
+class Scoring(Task):
+    """Collects the logits of every position from `first` on."""
+
+    def __init__(self, tokens: list[int], vocabulary: int, first: int = 0) -> None:
+        super().__init__(tokens, first)
+        self.logits = np.empty((len(tokens) - first, vocabulary), np.float32)
+        self._first = first
+
+    def consume(self, logits: Logits, draft: list[int]) -> None:
+        check_finite(logits)
+        self.logits[self.next_output - self._first :][: len(logits)] = logits
+        self.next_output += len(logits)
