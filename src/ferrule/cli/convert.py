@@ -37,14 +37,14 @@ def convert(
     from ferrule.convert.source import open_source
     from ferrule.formats import file_types, tensor_types
     from ferrule.gguf.writer import check_destination
-    from ferrule.store.names import parse
-    from ferrule.store.resolve import DEFAULT_TYPE, original
+    from ferrule.store.names import CONVERTED_TYPE, parse
+    from ferrule.store.resolve import original
 
     # Whatever can be refused is refused before a download.
     name = parse(model)
     overrides = [assignment(override, "GLOB=TYPE") for override in tensor_type or ()]
     request = Request(
-        file_types.file_type(type_name or name.tag or DEFAULT_TYPE),
+        file_types.file_type(type_name or name.tag or CONVERTED_TYPE),
         [(glob, tensor_types.tensor_type(kind)) for glob, kind in overrides],
         read_importance(imatrix) if imatrix else None,
         requantize,

@@ -83,7 +83,7 @@ def _take(pieces: Iterator[NDArray[np.uint8]], nbytes: int) -> Iterator[NDArray[
 
 def _ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
     """The same items, each made in another thread while the one before it is in use."""
-    with ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1, thread_name_prefix="convert") as thread:
         coming = thread.submit(next, items, None)
         while (item := coming.result()) is not None:
             coming = thread.submit(next, items, None)

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -15,36 +17,39 @@ from ferrule.convert.vocabulary import VOCABULARY_FILES
 from ferrule.formats.file_types import file_type
 from ferrule.models.registry import family_for_checkpoint
 from ferrule.store import listing
-from ferrule.store.names import not_on_disk
+from ferrule.store.names import CHECKPOINT, USUAL_TYPE, not_on_disk
 
 # HTTPError is that of whichever HTTP library this release of huggingface_hub stands on.
 _NETWORK_ERRORS: tuple[type[Exception], ...] = (errors.HTTPError, ConnectionError)  # type: ignore[attr-defined]
 _TRANSFER_ERRORS: tuple[type[Exception], ...] = (*_NETWORK_ERRORS, errors.LocalEntryNotFoundError, RuntimeError)
 
 
-def fetch(repository: str, tag: str | None, preferred: Sequence[str]) -> list[Path]:
-    """Download a model: a GGUF file's shards, or a checkpoint, whose folder then comes before its files.
+class Download(NamedTuple):
+    paths: list[Path]  # a GGUF file's shards, or a checkpoint's folder and then its files
+    serves_all_types: bool = False  # the repository holds a checkpoint and no other model
 
-    Without a tag, the first of the `preferred` types that the repository has is taken.
-    """
+
+def fetch(repository: str, tag: str | None, preferred: Sequence[str]) -> Download:
+    """Download the first of the `preferred` forms that the repository has: file types, or CHECKPOINT."""
     with _explained(repository):
         files = _list(repository)
     models = listing.gguf_models(files)
-    for wanted in [tag] if tag else preferred:
-        if names := listing.choose(repository, models, wanted):
-            return _download(repository, names, files)
-    if checkpoint.CONFIG in files and (checkpoint.WEIGHTS in files or checkpoint.INDEX in files):
-        if tag:
-            file_type(tag)
-        return _download_checkpoint(repository, files)
+    for form in preferred:
+        if form != CHECKPOINT:
+            if names := listing.choose(repository, models, form):
+                return Download(_download(repository, names, files))
+        elif checkpoint.CONFIG in files and (checkpoint.WEIGHTS in files or checkpoint.INDEX in files):
+            if tag:
+                file_type(tag)  # a typo is refused before the download
+            return Download(_download_checkpoint(repository, files), serves_all_types=not models)
     if not models:
         raise Error(f"{repository} holds neither GGUF files nor a safetensors checkpoint. Choose one that does.")
     types = sorted({listing.type_in(stem) for stem in models})
     if tag:
         raise unknown_name(f"type in {repository}:", tag, types)
     if len(models) > 1:
-        raise Error(f"{repository} has no {preferred[-1]} file. Name a type after a colon: {', '.join(types)}.")
-    return _download(repository, next(iter(models.values())), files)
+        raise Error(f"{repository} has no {USUAL_TYPE} file. Name a type after a colon: {', '.join(types)}.")
+    return Download(_download(repository, next(iter(models.values())), files))
 
 
 def _cache_folder() -> Path | None:
@@ -57,7 +62,8 @@ def _cache_folder() -> Path | None:
 
 def _list(repository: str) -> list[str]:
     try:
-        return huggingface_hub.list_repo_files(repository)
+        # list_repo_files would keep an offline user waiting through half a minute of retries.
+        return [file.rfilename for file in huggingface_hub.model_info(repository, timeout=30).siblings or ()]
     except errors.HfHubHTTPError:
         raise
     except _NETWORK_ERRORS:
@@ -84,6 +90,9 @@ def _download_checkpoint(repository: str, files: list[str]) -> list[Path]:
 def _download(repository: str, names: list[str], files: list[str]) -> list[Path]:
     if missing := [name for name in names if name not in files]:
         raise Error(f"{repository} is incomplete: it lacks {missing[0]}. Choose another type or repository.")
+    if large := [name for name in names if name.endswith((".gguf", ".safetensors"))]:
+        # The library's own bars appear only on a terminal.
+        print(f"Fetching {repository}: {large[0]}" + " and the other shards" * (len(large) > 1), file=sys.stderr)
     with _explained(repository):
         paths = [Path(huggingface_hub.hf_hub_download(repository, name, cache_dir=_cache_folder())) for name in names]
     if len({path.parents[name.count("/")] for path, name in zip(paths, names, strict=True)}) > 1:

@@ -8,12 +8,10 @@ from ferrule.base.errors import Error
 from ferrule.base.files import home
 from ferrule.formats.file_types import file_type
 from ferrule.store import conversions, records
-from ferrule.store.names import Name, parse
+from ferrule.store.names import CHECKPOINT, CONVERTED_TYPE, USUAL_TYPE, Name, parse
 
-DEFAULT_TYPE = "Q8_0"  # of a converted checkpoint
-_TO_RUN = ("Q4_K_M",)
-_TO_CONVERT = ("BF16", "F16", "F32", *_TO_RUN)
-_CHECKPOINT = "checkpoint"
+_TO_RUN = (USUAL_TYPE, CHECKPOINT)
+_TO_CONVERT = (CHECKPOINT, "BF16", "F16", "F32", USUAL_TYPE)
 
 
 def resolve(model: str | os.PathLike[str]) -> Path:
@@ -23,7 +21,7 @@ def resolve(model: str | os.PathLike[str]) -> Path:
         if isinstance(name.place, Path):
             return _runnable(name.place, name)
         # A conversion is recorded too, so that it outlives the download that it came from.
-        key = f"converted {conversions.VERSION} {name.tag or DEFAULT_TYPE}"
+        key = f"converted-{conversions.VERSION}-{name.tag or 'default'}"
         if path := records.recall(name.place, key):
             return path
         fetched = _fetched(name.place, name.tag, _TO_RUN)
@@ -42,15 +40,16 @@ def original(name: Name) -> Path:
 
 
 def _runnable(path: Path, name: Name) -> Path:
-    return conversions.converted(path, file_type(name.tag or DEFAULT_TYPE), name.title) if path.is_dir() else path
+    return conversions.converted(path, file_type(name.tag or CONVERTED_TYPE), name.title) if path.is_dir() else path
 
 
 def _fetched(repository: str, tag: str | None, preferred: Sequence[str]) -> Path:
-    key = f"gguf {tag or preferred[0]}"
-    if path := records.recall(repository, key) or records.recall(repository, _CHECKPOINT):
+    preferred = (tag, CHECKPOINT) if tag else preferred
+    key = "fetched-" + "-".join(form.strip("()") for form in preferred)
+    if path := records.recall(repository, key) or records.recall(repository, "fetched"):
         return path
     from ferrule.store.hub import fetch
 
-    paths = fetch(repository, tag, preferred)
-    records.remember(repository, _CHECKPOINT if paths[0].is_dir() else key, paths)
+    paths, serves_all_types = fetch(repository, tag, preferred)
+    records.remember(repository, "fetched" if serves_all_types else key, paths)
     return paths[0]
