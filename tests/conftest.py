@@ -13,3 +13,15 @@ def ferrule_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FERRULE_HOME", os.environ.get("FERRULE_TEST_HOME") or str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory, ferrule_home):
+    """The path of a seeded two-layer Llama in Q4_K_M, whose tokens are bytes."""
+    from support.models import seeded_llama
+
+    from ferrule.store.resolve import resolve
+
+    folder = tmp_path_factory.mktemp("small")
+    seeded_llama(folder, hidden_size=256, intermediate_size=288, num_attention_heads=8, tie_word_embeddings=False)
+    return resolve(f"{folder}:Q4_K_M")

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from support.graphs import assert_close, check_against_reference, matrix, normal, one_run, vector
@@ -80,7 +82,7 @@ def test_attention(backend, geometry):
 def test_attention_has_the_same_bits_however_it_is_chunked(backend, geometry):
     whole, layer = Attending(backend, *geometry).step((0, 0, 600)), Attending(backend, *geometry)
     edges = [0, 1, 2, 63, 65, 250, 255, 256, 257, 258, 509, 514, 515, 599, 600]
-    pieces = [layer.step((0, start, stop)) for start, stop in zip(edges, edges[1:], strict=False)]
+    pieces = [layer.step((0, start, stop)) for start, stop in itertools.pairwise(edges)]
     np.testing.assert_array_equal(np.concatenate(pieces), whole)
     np.testing.assert_array_equal(layer.step((1, 0, 9), (0, 599, 600))[-1], whole[-1])
 

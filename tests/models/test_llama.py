@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+from support.models import (
+    PROSE,
+    SMOL,
+    decibels,
+    expected_logits,
+    mean_kl,
+    random_ids,
+    seeded_llama,
+    smol_in_transformers,
+)
+from support.peer import run_llama_cpp
+
+import ferrule
+from ferrule.jit.targets import available_targets
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+VARIANTS = {
+    "tied": {},
+    "odd sizes": {"hidden_size": 54, "intermediate_size": 37, "num_attention_heads": 3, "num_key_value_heads": 3},
+    "own head width and biases": {
+        "head_dim": 20,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": False,
+    },
+    "linear positions": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
+    "llama 3 positions": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5000.0, **LLAMA3}},
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
+def test_logits_match_transformers(tmp_path, settings, device):
+    model, ids = seeded_llama(tmp_path, **settings), random_ids(300)
+    with ferrule.LLM(f"{tmp_path}:F32", device=device, chunk=128) as llm:
+        assert decibels(expected_logits(model, ids), llm.logits(ids)) > 60  # the cache is F16
+
+
+@pytest.mark.parametrize("target", available_targets(), ids=str)
+def test_real_weights_match_transformers(target, monkeypatch):
+    monkeypatch.setenv("FERRULE_CPU_TARGET", target.name)
+    with ferrule.LLM(f"{SMOL}:F16") as llm:
+        ids = llm.tokenize(PROSE)
+        assert mean_kl(expected_logits(smol_in_transformers(), ids), llm.logits(ids)) < 1e-4
+
+
+def test_real_weights_in_the_default_type_stay_close():
+    with ferrule.LLM(SMOL) as llm:
+        ids = llm.tokenize(PROSE)
+        assert mean_kl(expected_logits(smol_in_transformers(), ids), llm.logits(ids)) < 5e-3
+
+
+def test_llama_cpp_runs_our_file_and_we_run_its(tmp_path):
+    with ferrule.LLM(f"{SMOL}:F16") as llm:
+        ours, reply = llm.path, llm.generate("The capital of France is", max_tokens=8)
+    options = "-p", "The capital of France is", "-n", 8, "--temp", 0, "-no-cnv", "--no-display-prompt"
+    assert run_llama_cpp("llama-completion", "-m", ours, *options).stdout.strip() == reply.text.strip()
+    run_llama_cpp("llama-quantize", ours, tmp_path / "theirs.gguf", "Q4_K_M")
+    with ferrule.LLM(tmp_path / "theirs.gguf") as llm:
+        assert "Paris" in llm.chat([{"role": "user", "content": "What is the capital of France?"}]).text
+
+
+def rewritten(source, path, metadata=(), tensors=()):
+    """A copy with some keys and tensors changed, or left out where they are None."""
+    with ferrule.gguf.open(source) as file:
+        changed = (file.metadata | dict(metadata), file.tensors | dict(tensors))
+        ferrule.gguf.write(
+            path, *({key: value for key, value in each.items() if value is not None} for each in changed)
+        )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "message"),
+    [
+        ({"general.architecture": "mamba"}, {}, "'mamba'. Supported: llama"),
+        ({"llama.embedding_length": 512}, {}, r"token_embd.weight has shape \(258, 256\)"),
+        ({"llama.attention.head_count_kv": 4}, {}, "attn_k.weight has shape"),
+        ({"llama.attention.head_count_kv": 3}, {}, "cannot share"),
+        ({"llama.attention.head_count": 0}, {}, "head_count is 0"),
+        ({"llama.block_count": 3}, {}, "lacks the tensor blk.2"),
+        ({"llama.block_count": 1}, {}, "no layer uses blk.1"),
+        ({"llama.block_count": 2**31}, {}, "at most 1,024"),
+        ({"llama.rope.dimension_count": 34}, {}, "at most 32"),
+        ({"llama.rope.freq_base": float("nan")}, {}, "freq_base is nan"),
+        ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn'"),
+        ({"llama.feed_forward_length": None}, {}, "lacks the key llama.feed_forward_length"),
+        ({}, {"output.weight": np.zeros((257, 256), np.float32)}, "output.weight has shape"),
+        ({}, {"output.weight": np.zeros((258, 256), np.int32)}, "stored as I32"),
+        ({}, {"blk.0.attn_q_norm.weight": np.ones(32, np.float32)}, "no layer uses blk.0.attn_q_norm"),
+    ],
+)
+def test_a_file_that_disagrees_with_itself_is_refused(small_model, tmp_path, metadata, tensors, message):
+    with pytest.raises(ferrule.Error, match=message):
+        ferrule.LLM(rewritten(small_model, tmp_path / "m.gguf", metadata, tensors))
+
+
+def test_an_unknown_file_type_over_valid_tensors_runs(small_model, tmp_path):
+    ids, odd = random_ids(5), rewritten(small_model, tmp_path / "m.gguf", {"general.file_type": 33})
+    np.testing.assert_array_equal(ferrule.LLM(odd).logits(ids), ferrule.LLM(small_model).logits(ids))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_are_an_error(small_model, tmp_path, value, temperature):
+    gain = np.ones(256, np.float32)
+    gain[7] = value
+    with ferrule.LLM(rewritten(small_model, tmp_path / "m.gguf", {}, {"blk.0.ffn_norm.weight": gain})) as llm:
+        with pytest.raises(ferrule.Error, match="not finite"):
+            llm.generate("abc", temperature=temperature)
+        with pytest.raises(ferrule.Error, match="not finite"):
+            llm.logits([1, 2])
+
+
+def test_a_long_context_takes_memory_only_as_it_is_used(small_model, tmp_path):
+    with ferrule.LLM(rewritten(small_model, tmp_path / "m.gguf", {"llama.context_length": 1 << 24})) as llm:
+        assert llm.context == 1 << 24  # whose cache would take 8 GB
+        llm.generate(random_ids(100), max_tokens=3, ignore_eos=True, speculate=False)
+        assert llm._engine._scheduler._pages.created == 2
+
+
+def test_mutated_models_run_or_are_refused(small_model, tmp_path):
+    original, rng, outcomes = small_model.read_bytes(), np.random.default_rng(0), set()
+    with ferrule.gguf.open(small_model) as file:
+        keys = [original.index(key.encode()) + len(key) + 4 for key in file.metadata if key.startswith("llama.")]
+        shapes = [original.index(name.encode()) + len(name) + 4 for name in file.tensors]
+    for trial in range(120):
+        data = bytearray(original)
+        data[rng.choice(keys) + rng.integers(4) if trial % 2 else rng.choice(shapes) + rng.integers(20)] = rng.choice(
+            [0, 1, 2, 8, 255]
+        )
+        (path := tmp_path / f"{trial}.gguf").write_bytes(data)
+        try:
+            with ferrule.LLM(path) as llm:
+                outcomes.add(llm.logits([1, 2]).shape)
+        except ferrule.Error:
+            outcomes.add("refused")
+    assert outcomes == {(2, 258), "refused"}
