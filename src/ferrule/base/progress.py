@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def byte_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Show a bar for `total` bytes. The block gets a function that advances it."""
+def progress_bar(label: str, total: int, *, in_bytes: bool = True) -> Iterator[Callable[[int], None]]:
+    """Show a bar for `total` bytes, or other units. The block gets a function that advances it."""
     from rich import progress
     from rich.console import Console
 
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(),
+        progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:

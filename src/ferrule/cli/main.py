@@ -15,6 +15,7 @@ import typer
 from ferrule.base.errors import Error
 from ferrule.base.version import __version__
 from ferrule.cli.bench import bench
+from ferrule.cli.compare import compare
 from ferrule.cli.convert import convert
 from ferrule.cli.display import printable
 from ferrule.cli.edit import edit
@@ -25,6 +26,7 @@ from ferrule.cli.shards import merge, split
 COMMANDS: list[Callable[..., None]] = [
     run,
     convert,
+    compare,
     inspect,
     edit,
     split,

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
 from ferrule.base.files import atomic_write
-from ferrule.base.progress import byte_progress
+from ferrule.base.progress import progress_bar
 from ferrule.formats.tensor_types import TENSOR_TYPES, TensorType, tensor_type
 from ferrule.gguf import layout
 from ferrule.gguf.tensor import Tensor
@@ -172,7 +172,7 @@ def _write_files(outputs: Sequence[_Output], inputs: Iterable[Path], progress: s
         if 0 < (free := shutil.disk_usage(path.parent).free) < total:
             raise Error(f"{path} needs {total:,} bytes, and its disk has {free:,} free.")
         with contextlib.ExitStack() as stack:
-            advance = stack.enter_context(byte_progress(progress, total)) if progress else lambda done: None
+            advance = stack.enter_context(progress_bar(progress, total)) if progress else lambda done: None
             for output in outputs:
                 output.write(stack.enter_context(atomic_write(output.path)), advance)
     except OSError as error:

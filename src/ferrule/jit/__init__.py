@@ -1,5 +1,6 @@
 """A small typed vector language, traced from Python and compiled by LLVM for the processor at hand."""
 
+from ferrule.jit import tiles
 from ferrule.jit.compiler import Kernel, kernel
 from ferrule.jit.control import Variable, loop, repeat_while, vectors, when
 from ferrule.jit.functions import (
@@ -67,6 +68,7 @@ __all__ = [
     "sqrt",
     "table",
     "target",
+    "tiles",
     "transpose",
     "u8",
     "u16",

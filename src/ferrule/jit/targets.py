@@ -14,12 +14,12 @@ import numpy as np
 from llvmlite import ir
 
 from ferrule.base.errors import Error, unknown_name
+from ferrule.jit import tiles
 from ferrule.jit.memory import table
 from ferrule.jit.tracing import trace
 from ferrule.jit.values import DType, Value, f16, f32, i8, i16, i32, select, u8, u16
 
 LARGEST_BYTE = 127  # rounded activations never reach -128
-_ARCHITECTURE = llvm.get_process_triple().partition("-")[0]
 
 
 def _intrinsic(name: str, result: DType, *operands: Value) -> Value:
@@ -37,6 +37,7 @@ class Target:
     tuning: tuple[str, ...] = ()
     lanes = 4  # of 32 bits
     registers = 16
+    has_tiles = False
 
     def __repr__(self) -> str:
         return self.name
@@ -84,9 +85,10 @@ class Target:
 
     def relax(self) -> None:
         """One turn of a spinning wait."""
-        if _ARCHITECTURE == "x86_64":
+        architecture = llvm.get_process_triple().partition("-")[0]
+        if architecture == "x86_64":
             trace().call("llvm.x86.sse2.pause", ir.VoidType())
-        elif _ARCHITECTURE in ("aarch64", "arm64"):
+        elif architecture in ("aarch64", "arm64"):
             trace().call("llvm.aarch64.isb", ir.VoidType(), i32(15).ir)
 
 
@@ -197,7 +199,13 @@ class Avx512(Avx2Vnni):
     _byte_shuffle = "llvm.x86.avx512.pshuf.b.512"
 
 
-TARGETS = {target.name: target for target in (Avx512(), Avx2Vnni(), Avx2(), Target())}  # best first
+class Amx(Avx512):
+    name = "amx"
+    features: tuple[str, ...] = (*Avx512.features, "amx-tile", "amx-int8")
+    has_tiles = True
+
+
+TARGETS = {target.name: target for target in (Amx(), Avx512(), Avx2Vnni(), Avx2(), Target())}  # best first
 
 
 @cache
@@ -207,7 +215,8 @@ def available_targets() -> tuple[Target, ...]:
         present = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot list them on every system
         present = {}
-    return tuple(target for target in TARGETS.values() if all(present.get(name) for name in target.features))
+    capable = (target for target in TARGETS.values() if all(present.get(name) for name in target.features))
+    return tuple(target for target in capable if not target.has_tiles or tiles.permitted())
 
 
 def default_target() -> Target:

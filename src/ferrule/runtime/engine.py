@@ -11,7 +11,7 @@ from ferrule.runtime.scheduler import Scheduler
 from ferrule.runtime.task import Task
 
 _CACHE_SHARE = 0.9  # of the memory that is free once the weights are loaded
-_IDLE_CACHE_BYTES = 1 << 30  # past this, old prefixes are overwritten before more memory is taken
+IDLE_CACHE_BYTES = 1 << 30  # past this, old prefixes are overwritten before more memory is taken
 
 
 class Engine:
@@ -20,7 +20,7 @@ class Engine:
     def __init__(self, graph: Graph, backend: Backend, chunk: int) -> None:
         program = backend.compile(graph)
         limit = max(int(backend.free_memory() * _CACHE_SHARE) // graph.page_bytes, 1)
-        keep = min(_IDLE_CACHE_BYTES // graph.page_bytes, limit // 4)
+        keep = min(IDLE_CACHE_BYTES // graph.page_bytes, limit // 4)
         self._scheduler: Scheduler | None = Scheduler(program, PagePool(limit, keep, program.copy_page), chunk)
         self._lock = threading.Lock()
         self._arrivals: list[Task] = []

@@ -16,6 +16,10 @@ class Elementwise:
     expression: Expression
     sources: tuple[Source, ...]
 
+    def row_inputs(self, addresses: Pointer) -> list[Pointer]:
+        read = [source for source in self.sources if source != "computed"]
+        return [Pointer.at(addresses[index], f32) for index, source in enumerate(read) if source == "rows"]
+
     def apply(
         self, addresses: Pointer, row: Value, width: Index, column: Index, count: Index, computed: Value | None = None
     ) -> Value:

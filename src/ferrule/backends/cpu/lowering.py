@@ -123,7 +123,7 @@ class Lowering:
 
         def launch(frame: Frame) -> Launch:
             rows, method = plan(frame)
-            band_rows, item_columns, items = split_work(method, rows, width, depth)
+            band_rows, item_columns, items = split_work(method, rows, width, depth, frame.threads)
             arguments = [frame[weight], frame[x], frame[y], rows, width, depth, band_rows, item_columns]
             kernel = matmul_kernels.matmul.address(self._target, method=method, then=then)
             return Launch(kernel, arguments + [frame[each] for each in operands], items)

@@ -124,7 +124,9 @@ class CpuProgram:
             self._prepared.clear()
             self._arena = allocate(needed + needed // 4, huge_pages=True)
         base = self._arena.ctypes.data
-        frame = Frame(sizes, self._fixed | {buffer: base + offset for buffer, offset in offsets.items()})
+        frame = Frame(
+            sizes, self._pool.threads, self._fixed | {buffer: base + offset for buffer, offset in offsets.items()}
+        )
         views = {
             buffer: self._arena[offsets[buffer] :][: sizes.length(buffer.axis) * buffer.row_bytes]
             for buffer in (*self._given, self._lowered.result)

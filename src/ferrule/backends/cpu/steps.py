@@ -40,6 +40,7 @@ Feed: TypeAlias = Callable[[Batch, Inputs], NDArray[Any]]
 @dataclass(frozen=True)
 class Frame:
     sizes: Sizes
+    threads: int
     addresses: Mapping[Buffer | Weight, int]  # a matrix's is that of its table of panels
 
     def __getitem__(self, place: Buffer | Weight) -> int:

@@ -8,11 +8,15 @@ from ferrule.backends.cpu.matmul.kernels import MOST_BAND_ROWS
 from ferrule.backends.cpu.matmul.layout import REAL_PANEL_VECTORS
 from ferrule.backends.cpu.matmul.method import Method
 from ferrule.backends.cpu.matmul.real import RealStream, RealSweep
+from ferrule.backends.cpu.matmul.rounding import scheme_for
+from ferrule.backends.cpu.matmul.tiled import TILE_ROWS, LongGroupTiles, ShortGroupTiles
 from ferrule.formats.tensor_types import TensorType
 from ferrule.jit import Target, ceil_div
 
 _BAND_BYTES = 1 << 20  # of activations, which should stay in the second-level cache while the weights pass
 _ITEM_BYTES = 16 << 10  # of weights: less is not worth claiming
+_LEAST_BAND_ROWS = 96
+_ITEMS_A_THREAD = 8
 
 
 @cache
@@ -25,6 +29,9 @@ def choose_method(kind: TensorType, target: Target, rows: int, round_activations
     if kind.quantized and round_activations:
         if rows == 1:
             return IntegerStream(kind, target, tall=1, panels=1)
+        if target.has_tiles and rows > 12:
+            tiled = LongGroupTiles if scheme_for(kind, target).group == 256 else ShortGroupTiles
+            return tiled(kind, target, TILE_ROWS, panels=8)
         return IntegerSweep(kind, target, height((2, 4, 6) if roomy else (2, 4)), panels=2)
     if rows == 1 and not kind.quantized:
         return RealStream(kind, target, tall=1, panels=1)
@@ -38,10 +45,13 @@ class Split(NamedTuple):
 
 
 @cache
-def split_work(method: Method, rows: int, width: int, depth: int) -> Split:
-    fitting = min(max(_BAND_BYTES // (depth if method.rounded else 4 * depth), 96), MOST_BAND_ROWS)
-    bands = max(ceil_div(rows, fitting), 1)
-    band_rows = 1 if method.tall == 1 else max(ceil_div(rows, bands * method.tall), 1) * method.tall
+def split_work(method: Method, rows: int, width: int, depth: int, threads: int) -> Split:
+    """Each band unpacks the weights again, so bands are as tall as the cache and the number of threads allow."""
     job_bytes = method.panels * method.block_bytes * (depth // method.kind.block_size)
-    item_columns = ceil_div(_ITEM_BYTES, job_bytes * band_rows) * method.columns
-    return Split(band_rows, item_columns, ceil_div(rows, band_rows) * ceil_div(width, item_columns))
+    item_columns = ceil_div(_ITEM_BYTES, job_bytes * max(rows, 1)) * method.columns
+    items_a_band = ceil_div(width, item_columns)
+    fitting = min(max(_BAND_BYTES // method.activation_bytes(depth), _LEAST_BAND_ROWS), MOST_BAND_ROWS)
+    sharing = min(ceil_div(_ITEMS_A_THREAD * threads, items_a_band), rows // _LEAST_BAND_ROWS)
+    bands = max(ceil_div(rows, fitting), sharing, 1)
+    band_rows = 1 if method.tall == 1 else max(ceil_div(rows, bands * method.tall), 1) * method.tall
+    return Split(band_rows, item_columns, ceil_div(rows, band_rows) * items_a_band)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from ferrule import jit
-from ferrule.backends.cpu.matmul.method import Job, Method, NextPanels, fetch_ahead
+from ferrule.backends.cpu.matmul.method import Job, Method, NextPanels, Stream
 from ferrule.backends.cpu.matmul.rounding import RoundedLayout, RoundedRow, Scheme, scheme_for
 from ferrule.backends.cpu.matmul.unpack import PanelBlock
 from ferrule.jit import Index, Pointer, Value, Variable, f32, i32
@@ -26,6 +29,9 @@ class PackedGroup:
 
     def codes(self, sub_block: Index, quad: int) -> Value:
         return self._block.codes(self._weight(sub_block) + 4 * quad, self._scheme.bias)
+
+    def centred_codes(self, sub_block: int, quad: int) -> Value:
+        return self._block.codes(self._weight(sub_block) + 4 * quad, -self._scheme.centre)
 
     def subscale(self, sub_block: Index) -> Value:
         value = self._block.shared(self._block.weight.subscale, self._weight(sub_block))
@@ -87,14 +93,14 @@ def _add_group(
     rows: Sequence[RoundedRow],
     sums: list[list[Variable]],
     sub_blocks: Callable[[], Iterator[Index]],
-    at_each_sub_block: Callable[[Index], None],
+    at_each_sub_block: Callable[[], None],
 ) -> None:
     """Add one group to a tile of sums [row, panel]."""
     target = jit.target()
     cells = [(r, p) for r in range(len(rows)) for p in range(len(panels))]
     wholes = {cell: Variable(i32(0, target.lanes)) for cell in cells}
     for sub_block in sub_blocks():
-        at_each_sub_block(sub_block)
+        at_each_sub_block()
         starts = [i32(row.start(sub_block)[0] if row.layout.starts else 0, target.lanes) for row in rows]
         dots = {(r, p): target.byte_dot(starts[r], scheme.largest, scheme.unsigned) for r, p in cells}
         for quad in range(scheme.sub_block // 4):
@@ -140,20 +146,20 @@ class IntegerStream(IntegerMethod):
     """One row: the speed is that of memory, so weights are unpacked in registers as they stream past."""
 
     def multiply(self, job: Job) -> None:
-        total = Variable(f32(0, self.target.lanes))
+        total, stream = Variable(f32(0, self.target.lanes)), Stream(job.panel(0))
+
+        def fetch(start: Pointer, ends: Iterator[int]) -> None:
+            stream.reach(start + next(ends))  # a little at each sub-block: a burst would stall the arithmetic
+
         with jit.loop(job.depth // self.kind.block_size) as block:
             start = job.panel(0) + block * self.block_bytes
             groups = self.packed_groups(start)
-            share = self.block_bytes / (len(groups) * self.scheme.sub_blocks)
+            sub_blocks = range(self.scheme.sub_blocks)
+            ends = iter(np.linspace(0, self.block_bytes, len(groups) * len(sub_blocks) + 1, dtype=int)[1:].tolist())
             for index, group in enumerate(groups):
-
-                def fetch(sub_block: Index, before: int = index * self.scheme.sub_blocks) -> None:
-                    assert isinstance(sub_block, int)
-                    fetch_ahead(start, int((before + sub_block) * share), int((before + sub_block + 1) * share))
-
                 record = self.rounded.record(job.x, job.first_row, block * len(groups) + index, job.depth)
-                row = RoundedRow(self.rounded, record, 0)
-                _add_group(self.scheme, [group], [row], [[total]], lambda: iter(range(self.scheme.sub_blocks)), fetch)
+                rows = [RoundedRow(self.rounded, record, 0)]
+                _add_group(self.scheme, [group], rows, [[total]], sub_blocks.__iter__, partial(fetch, start, ends))
         job.sums.store(total.value)
 
 
@@ -183,7 +189,7 @@ class IntegerSweep(IntegerMethod):
                     self.packed_groups(job.panel(panel) + (first + block) * self.block_bytes)
                 ):
                     unpacked(block * groups_a_block + index, panel).fill(group)
-            with jit.loop(tiles) as tile, self.running_sums(job, tile, first.equals(0)) as sums:
+            with jit.loop(tiles) as tile, self.running_sums(job, tile) as sums:
                 records = self.rounded.record(
                     job.x, job.first_row // self.tall + tile, first * groups_a_block, job.depth
                 )
@@ -192,4 +198,4 @@ class IntegerSweep(IntegerMethod):
                     rows = [RoundedRow(self.rounded, record, row) for row in range(self.tall)]
                     panels = [unpacked(nth, each) for each in range(self.panels)]
                     each = sub_blocks if scheme.sub_blocks > 1 else lambda: iter([0])
-                    _add_group(scheme, panels, rows, sums, each, lambda _: ahead.step())
+                    _add_group(scheme, panels, rows, sums, each, ahead.step)

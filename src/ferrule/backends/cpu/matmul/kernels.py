@@ -9,6 +9,7 @@ from ferrule.formats.tensor_types import TensorType
 from ferrule.jit import Bytes, Floats, Ints, Longs, Pointer, Rest, Value, f32, i64, u8
 
 MOST_BAND_ROWS = 576  # a multiple of the height of every tile
+_ROWS_AHEAD = 6
 
 
 @jit.kernel
@@ -32,9 +33,17 @@ def matmul(
     first_row, first_column = item // items_a_band * band_rows, item % items_a_band * item_columns
     count, sums = jit.minimum(rows - first_row, band_rows), jit.scratch(f32, MOST_BAND_ROWS * method.columns)
     with jit.loop(jit.minimum(first_column + item_columns, width), start=first_column, step=method.columns) as start:
-        method.multiply(Job(panels + start // panel_rows(method.kind, lanes), x, first_row, count, depth, sums))
-        with jit.loop(count) as row, jit.loop(jit.minimum(method.columns, width - start), step=lanes) as offset:
+        columns = jit.minimum(method.columns, width - start)
+        with jit.loop(jit.ceil_div(count, method.tall) * (method.tall * method.columns), step=lanes) as index:
+            (sums + index).store(f32(0, lanes))
+        method.multiply(
+            Job(panels + start // panel_rows(method.kind, lanes), x, first_row, count, columns, depth, sums)
+        )
+        with jit.loop(count) as row, jit.loop(columns, step=lanes) as offset:
             value, column = (sums + row * method.columns + offset).load(lanes), start + offset
+            if method.tall > 1:  # rows lie too far apart for the processor to see them coming
+                for array in (y, *(then.row_inputs(operands) if then else ())):
+                    (array + (first_row + jit.minimum(row + _ROWS_AHEAD, count - 1)) * width + column).prefetch(level=2)
             if then:
                 value = then.apply(operands, first_row + row, width, column, width - column, computed=value)
             (y + (first_row + row) * width + column).store(value, width - column)

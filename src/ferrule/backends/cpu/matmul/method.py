@@ -10,7 +10,7 @@ from ferrule import jit
 from ferrule.backends.cpu.matmul.layout import panel_block_bytes, panel_rows
 from ferrule.backends.cpu.matmul.rounding import RoundedLayout
 from ferrule.formats.tensor_types import TensorType
-from ferrule.jit import CACHE_LINE, Index, Pointer, Target, Value, Variable, f32, i64, u8
+from ferrule.jit import CACHE_LINE, Index, Pointer, Target, Value, Variable, i64, u8
 
 _STREAMS, _PAGE = 8, 4096
 
@@ -23,8 +23,9 @@ class Job:
     x: Pointer
     first_row: Value
     rows: Value
+    columns: Value  # of the result: fewer than the panels have rows, at the end of a matrix
     depth: Value
-    sums: Pointer  # receives [row, the rows of the panels], with room to fill the last tile
+    sums: Pointer  # [row, the rows of the panels], in whole tiles; zero at first
 
     def panel(self, index: Index) -> Pointer:
         return Pointer.at(self.panels[index], u8)
@@ -50,6 +51,10 @@ class Method:
         """How the activations must be prepared, unless they are read as floats."""
         return None
 
+    def activation_bytes(self, depth: int) -> int:
+        """How much of each row is read again and again, and so should stay in the cache."""
+        return depth if self.rounded else 4 * depth
+
     def multiply(self, job: Job) -> None:
         raise NotImplementedError
 
@@ -57,14 +62,14 @@ class Method:
         return job.sums + row * self.columns + vector * self.target.lanes
 
     @contextmanager
-    def running_sums(self, job: Job, tile: Value, fresh: Value) -> Iterator[list[list[Variable]]]:
+    def running_sums(self, job: Job, tile: Value) -> Iterator[list[list[Variable]]]:
         """One tile's sums [row, vector], taken up where the slab before left them, and put back afterwards."""
         lanes = self.target.lanes
         places = [
             [self.sums_at(job, tile * self.tall + row, vector) for vector in range(self.columns // lanes)]
             for row in range(self.tall)
         ]
-        sums = [[Variable(jit.select(fresh, f32(0), place.load(lanes))) for place in row] for row in places]
+        sums = [[Variable(place.load(lanes)) for place in row] for row in places]
         yield sums
         for row_places, row_sums in zip(places, sums, strict=True):
             for place, total in zip(row_places, row_sums, strict=True):
@@ -87,14 +92,22 @@ class NextPanels:
             self._fetched.value += CACHE_LINE
 
 
-def fetch_ahead(start: Pointer, first: int, stop: int) -> None:
-    """Call this for each stretch of bytes as it is read in order.
+class Stream:
+    """Prefetching for memory that is read from end to end.
 
-    Memory delivers much more to a core that reads several pages at once. So while one window of pages is read from
-    end to end, the next is fetched crosswise: the first line of each page, then the second, and so on.
+    Memory delivers much more to a core that reads several pages at once. So while one window of pages is read in
+    order, the next is fetched crosswise: the first line of each page, then the second, and so on.
     """
-    window = _STREAMS * _PAGE
-    for offset in range(jit.ceil_div(first, CACHE_LINE) * CACHE_LINE, stop, CACHE_LINE):
-        address = (start + offset).address
-        page, line = address // CACHE_LINE % _STREAMS, address % window // (CACHE_LINE * _STREAMS)
-        Pointer.at((address & -window) + page * _PAGE + line * CACHE_LINE + window, u8).prefetch(level=2)
+
+    def __init__(self, start: Pointer) -> None:
+        self._turn = _STREAMS * CACHE_LINE
+        self._reached = Variable((start.address + (self._turn - 1)) & -self._turn)
+
+    def reach(self, place: Pointer) -> None:
+        window = _STREAMS * _PAGE
+        with jit.repeat_while(lambda: self._reached.value < place.address):
+            reached = self._reached.value
+            line = Pointer.at((reached & -window) + reached % window // _STREAMS, u8)
+            for page in range(_STREAMS):
+                (line + (window + page * _PAGE)).prefetch(level=2)
+            self._reached.value += self._turn

@@ -14,7 +14,7 @@ from ferrule.base.memory import allocate
 from ferrule.graph.ops import Weight
 from ferrule.jit import CACHE_LINE, Pool, Target, ceil_div
 
-_SPARE_ENTRIES = 16  # kernels look a job's worth of panels past the last one, and another to prefetch
+_SPARE_ENTRIES = 32  # kernels look a job's worth of panels past the last one, and another to prefetch
 _FILL_BYTES = 32 << 20  # of the file are resident at a time
 
 
@@ -53,7 +53,7 @@ class Panels:
         """For each panel of matrices that are multiplied in one stage, the thread whose share it is."""
         items, first = {}, 0
         for weight in stage:
-            split = split_work(choose_method(weight.type, self._target, 1, True), 1, *weight.shape)
+            split = split_work(choose_method(weight.type, self._target, 1, True), 1, *weight.shape, self._pool.threads)
             starts = np.arange(0, weight.shape[0], panel_rows(weight.type, self._target.lanes))
             items[weight] = first + starts // split.item_columns
             first += split.items

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ferrule import jit
 from ferrule.backends.cpu.matmul.layout import panel_block_bytes, panel_rows
-from ferrule.backends.cpu.matmul.method import Job, Method, NextPanels, fetch_ahead
+from ferrule.backends.cpu.matmul.method import Job, Method, NextPanels, Stream
 from ferrule.backends.cpu.matmul.unpack import PanelBlock
 from ferrule.formats.reals import load_reals
 from ferrule.formats.tensor_types import TensorType
@@ -34,9 +34,10 @@ class RealStream(Method):
     def multiply(self, job: Job) -> None:
         lanes, x = self.target.lanes, job.x.cast(f32) + job.first_row * job.depth
         sums = [Variable(f32(0, lanes)) for _ in range(self.columns // lanes)]
+        stream = Stream(job.panel(0))
         with jit.loop(job.depth) as column:
             start = job.panel(0) + column * self.block_bytes
-            fetch_ahead(start, 0, self.block_bytes)
+            stream.reach(start + self.block_bytes)
             for vector, total in enumerate(sums):
                 total.value = jit.fma(load_reals(start, self.kind, vector * lanes), x[column], total.value)
         for vector, total in enumerate(sums):
@@ -62,7 +63,7 @@ class RealSweep(Method):
             with jit.loop(count) as block, jit.loop(self.panels) as panel:
                 out = slab + block * (size * self.columns) + panel * (self.columns // self.panels)
                 decode_block(self.kind, job.panel(panel), first + block, out, self.columns)
-            with jit.loop(tiles) as tile, self.running_sums(job, tile, first.equals(0)) as sums:
+            with jit.loop(tiles) as tile, self.running_sums(job, tile) as sums:
                 ahead.step()
                 rows = [activations(tile * self.tall + row) + first * size for row in range(self.tall)]
                 with jit.loop(count * size) as column:
