@@ -10,8 +10,10 @@ settings.load_profile("ferrule")
 @pytest.fixture(scope="session", autouse=True)
 def ferrule_home(tmp_path_factory):
     """Tests leave the user's own cache alone. FERRULE_TEST_HOME keeps theirs from one run to the next."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FERRULE_HOME", os.environ.get("FERRULE_TEST_HOME") or str(tmp_path_factory.mktemp("home")))
+        patch.setenv("FERRULE_HOME", os.environ.get("FERRULE_TEST_HOME") or str(shared / "home"))
         yield
 
 

@@ -48,10 +48,12 @@ def test_real_weights():
     np.testing.assert_array_equal(ferrule.LLM(SMOL, threads=1, chunk=11).logits(ids), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "seed": 3, "top_k": 20, "repeat_penalty": 1.05}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 0.7, "seed": 3, "top_k": 20, "frequency_penalty": 0.01}], ids=str
+)
 def test_a_reply_is_the_same_cold_cached_among_others_and_with_speculation(options, monkeypatch):
     llm, options = ferrule.LLM(SMOL), options | {"max_tokens": 60, "ignore_eos": True}
-    prompt = "\n\n".join([PROSE, PROSE, PROSE[:40]])
+    prompt = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, " * 6 + "Monday,"
     cold = llm.generate(prompt, speculate=False, **options)
     program, steps = llm._engine._scheduler._program, []
     monkeypatch.setattr(program, "run", lambda *step, run=program.run: steps.append(step) or run(*step))

@@ -97,7 +97,7 @@ def test_many_rows_are_cut_into_bands(backend, name, rows, width, depth):
 def test_maps_fused_into_a_product_over_inner_axes(backend, rows):
     x = build.floats("x", 3, 21)
     gate, up = (build.matmul(x, matrix("F32", 37, 21, seed), round_activations=True) for seed in (1, 2))
-    y = build.elementwise(lambda g, u, b: silu(g) * u + b, gate, up, build.parameter(vector(37)))
+    y = build.elementwise(lambda g, u, b: silu(g) * u + b, gate, up, build.parameter(vector(37), 37))
     check_against_reference(backend, y, one_run(rows), x=normal(rows, 3, 21))
 
 

@@ -17,14 +17,14 @@ from ferrule.graph.ops import PAGE_TOKENS
 @pytest.mark.parametrize("shape", [(1,), (3, 5), (67,)])
 def test_map(backend, shape):
     x, y = build.floats("x", *shape), build.floats("y", *shape)
-    bias = build.parameter(vector(shape[-1]))
+    bias = build.parameter(vector(shape[-1]), shape[-1])
     result = build.elementwise(lambda a, b, c: (2 - exp(-a * a) / 3) * b - 1 / (c * c + 1), x, y, bias)
     check_against_reference(backend, result, one_run(19), x=normal(19, *shape), y=normal(19, *shape, seed=1) + 9)
 
 
 @pytest.mark.parametrize("shape", [(1,), (5, 7), (577,)])
 def test_norm(backend, shape):
-    result = build.rms_norm(build.floats("x", *shape), build.parameter(vector(shape[-1])), 1e-3)
+    result = build.rms_norm(build.floats("x", *shape), build.parameter(vector(shape[-1]), shape[-1]), 1e-3)
     x = normal(11, *shape) * np.logspace(-4, 5, 11, dtype=np.float32).reshape(-1, *[1] * len(shape))
     check_against_reference(backend, result, one_run(11), x=x)
 

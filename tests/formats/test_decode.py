@@ -1,7 +1,10 @@
+import ctypes
+
 import gguf
 import numpy as np
 import pytest
 from support.blocks import random_rows
+from support.peer import ggml
 
 import ferrule
 from ferrule.formats.decode import dequantize
@@ -16,6 +19,26 @@ def test_decoding_equals_the_gguf_package(kind):
     raw = random_rows(kind, 37, 2048)
     expected = gguf.dequantize(raw, gguf.GGMLQuantizationType(kind.id))
     np.testing.assert_array_equal(dequantize(raw, kind), expected)
+
+
+@pytest.mark.parametrize("name", ["Q1_0", "Q2_0", "Q8_K", "F8_E4M3"])
+def test_decoding_equals_llama_cpp(name):
+    kind = tensor_type(name)
+    raw = np.arange(256, dtype=np.uint8)[None] if name == "F8_E4M3" else random_rows(kind, 37, 2048)
+    actual = dequantize(raw, kind)
+    expected, decode = np.empty_like(actual), getattr(ggml(), f"dequantize_row_{name.lower().replace('_k', '_K')}")
+    decode(ctypes.c_void_p(raw.ctypes.data), ctypes.c_void_p(expected.ctypes.data), ctypes.c_int64(expected.size))
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_q8_1_decodes_what_llama_cpp_encodes():
+    """No outside program decodes this type."""
+    x = np.random.default_rng(0).integers(-127, 128, (9, 32)).astype(np.float32) / 4
+    x[:, 3], raw = 127 / 4, np.empty((9, 36), np.uint8)
+    ggml().quantize_row_q8_1_ref(
+        ctypes.c_void_p(x.ctypes.data), ctypes.c_void_p(raw.ctypes.data), ctypes.c_int64(x.size)
+    )
+    np.testing.assert_array_equal(dequantize(raw, "Q8_1"), x)
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES, ids=str)

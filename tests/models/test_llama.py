@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from support.command_line import invoke
 from support.models import (
     PROSE,
     SMOL,
@@ -13,7 +14,9 @@ from support.models import (
 from support.peer import run_llama_cpp
 
 import ferrule
+from ferrule.gguf import TensorData
 from ferrule.jit.targets import available_targets
+from ferrule.store.resolve import resolve
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
@@ -86,6 +89,8 @@ def rewritten(source, path, metadata=(), tensors=()):
         ({"llama.rope.dimension_count": 34}, {}, "at most 32"),
         ({"llama.rope.freq_base": float("nan")}, {}, "freq_base is nan"),
         ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn'"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor"),
+        ({"prism.hadamard.version": 1}, {}, "rotated activations"),
         ({"llama.feed_forward_length": None}, {}, "lacks the key llama.feed_forward_length"),
         ({}, {"output.weight": np.zeros((257, 256), np.float32)}, "output.weight has shape"),
         ({}, {"output.weight": np.zeros((258, 256), np.int32)}, "stored as I32"),
@@ -95,6 +100,24 @@ def rewritten(source, path, metadata=(), tensors=()):
 def test_a_file_that_disagrees_with_itself_is_refused(small_model, tmp_path, metadata, tensors, message):
     with pytest.raises(ferrule.Error, match=message):
         ferrule.LLM(rewritten(small_model, tmp_path / "m.gguf", metadata, tensors))
+
+
+@pytest.mark.parametrize(("name", "largest", "file_type"), [("NVFP4", 2000, 39), ("F8_E4M3", 400, 42)])
+def test_companion_scales_are_applied(tmp_path, name, largest, file_type):
+    seeded_llama(tmp_path, hidden_size=128, intermediate_size=192, num_attention_heads=4, tie_word_embeddings=False)
+    source, scaled, folded = resolve(f"{tmp_path}:F32"), {}, {}
+    with ferrule.gguf.open(source) as file:
+        for key, tensor in file.tensors.items():
+            if len(tensor.shape) == 2 and "embd" not in key:
+                scale = np.abs(tensor.numpy()).max().reshape(1) / largest
+                raw, stem = ferrule.quantize(tensor.numpy() / scale, name), key.removesuffix("weight")
+                scaled |= {key: TensorData.stored(raw, name), f"{stem}scale": scale, f"{stem}input_scale": scale * 7}
+                folded[key] = ferrule.dequantize(raw, name) * scale
+    path, ids = rewritten(source, tmp_path / "scaled.gguf", {"general.file_type": file_type}, scaled), random_ids(70)
+    expected = ferrule.LLM(rewritten(source, tmp_path / "folded.gguf", {}, folded)).logits(ids)
+    assert decibels(expected, ferrule.LLM(path, device="reference").logits(ids)) > 60
+    assert decibels(expected, ferrule.LLM(path).logits(ids)) > 25  # NVFP4 rounds its activations
+    assert name in invoke("inspect", path).stdout.split("Metadata")[0]
 
 
 def test_an_unknown_file_type_over_valid_tensors_runs(small_model, tmp_path):

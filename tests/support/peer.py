@@ -1,5 +1,6 @@
 """llama.cpp's programs, for tests that check against them."""
 
+import ctypes
 import os
 import subprocess
 from pathlib import Path
@@ -21,3 +22,15 @@ def run_llama_cpp(program, *arguments) -> subprocess.CompletedProcess:
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-3000:]
     return result
+
+
+def ggml():
+    """llama.cpp's library of encoders and decoders."""
+    library = ctypes.CDLL(str(next(llama_cpp().glob("*ggml-base.*"))))
+    library.ggml_quantize_chunk.argtypes = [
+        ctypes.c_int,
+        *[ctypes.c_void_p] * 2,
+        *[ctypes.c_int64] * 3,
+        ctypes.c_void_p,
+    ]
+    return library

@@ -21,9 +21,9 @@ def ids(name: str, limit: int) -> Tensor:
     return Tensor(ops.Input(name, limit), (), Axis.ROWS, ())
 
 
-def parameter(weight: Weight) -> Tensor:
-    assert len(weight.shape) == 1
-    return Tensor(ops.Parameter(weight), (), None, weight.shape)
+def parameter(weight: Weight, width: int) -> Tensor:
+    assert weight.shape in ((width,), (1,))
+    return Tensor(ops.Parameter(weight), (), None, (width,))
 
 
 def gather(table: Weight, rows: Tensor) -> Tensor:

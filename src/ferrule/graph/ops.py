@@ -64,7 +64,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A stored vector. It has no leading axis, and is repeated along the other inputs of its user."""
+    """A stored vector, or one number for all channels. It has no leading axis: it is the same for every row."""
 
     weight: Weight
 

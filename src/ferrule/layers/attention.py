@@ -39,10 +39,15 @@ def rope_frequencies(settings: Settings, weights: Weights, heads: Heads) -> list
         raise settings.refuse(f"rotary positions turn pairs, and their width is {width}")
     frequencies = settings.number("rope.freq_base", 10000.0) ** -(np.arange(0, width, 2) / width)
     scaling = settings.word("rope.scaling.type", "linear")
-    if scaling == "linear":
-        frequencies /= settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1.0))
-    elif scaling != "none":
+    if scaling not in ("linear", "none"):
         raise settings.refuse(f"its positions are scaled by {scaling!r}, and only linear scaling is supported")
+    for name, neutral in (("rope.scaling.attn_factor", 1), ("rope.scaling.alpha", 0)):
+        if settings.file.value(settings.key(name), float, neutral) != neutral:
+            raise settings.refuse(f"it sets {settings.key(name)}, which is not supported")
+    for name in ("rope.scaling.factor", "rope.scale_linear"):
+        if scaling == "linear" and settings.file.value(settings.key(name), float, 0):  # some files write 0 for none
+            frequencies /= settings.number(name)
+            break
     if "rope_freqs.weight" in weights:
         frequencies /= weights.tensor("rope_freqs.weight", width // 2).numpy()
     return frequencies.tolist()

@@ -11,9 +11,15 @@ def silu(x: Expression) -> Expression:
 
 
 def linear(weights: Weights, name: str, x: Tensor, width: int) -> Tensor:
-    """With a bias, if the file has one."""
+    """With whatever bias the file has, and the scale that NVFP4 and F8 weights come with."""
     matrix = weights.tensor(f"{name}.weight", width, x.shape[-1])
     y = build.matmul(x, matrix, round_activations=weights.round_activations)
+    if f"{name}.scale" in weights:
+        y = build.elementwise(Expression.__mul__, y, build.parameter(weights.tensor(f"{name}.scale", 1), width))
+    if f"{name}.input_scale" in weights:
+        weights.tensor(
+            f"{name}.input_scale", 1
+        )  # for hardware that rounds activations to FP4 or FP8, as none here does
     return build.add(y, weights.vector(f"{name}.bias", width)) if f"{name}.bias" in weights else y
 
 

@@ -1,5 +1,6 @@
 """The two ends of a language model: tokens in, logits out."""
 
+from ferrule.base.errors import Error
 from ferrule.graph import build
 from ferrule.graph.nodes import Tensor
 from ferrule.layers.basic import linear
@@ -9,6 +10,8 @@ TOKENS = "tokens"  # the name of a language model's input
 
 
 def embed(weights: Weights, vocabulary: int, width: int) -> Tensor:
+    if "token_embd.scale" in weights:
+        raise Error(f"{weights.file.path} scales its embeddings by a tensor, which Ferrule does not support.")
     return build.gather(weights.tensor("token_embd.weight", vocabulary, width), build.ids(TOKENS, vocabulary))
 
 

@@ -37,7 +37,7 @@ class Weights:
         return tensor
 
     def vector(self, name: str, width: int) -> Tensor:
-        return build.parameter(self.tensor(name, width))
+        return build.parameter(self.tensor(name, width), width)
 
     def check_all_used(self) -> None:
         """A tensor that no layer reads is part of some model that this is not."""

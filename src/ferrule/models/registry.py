@@ -35,6 +35,8 @@ def family_for_file(file: gguf.File) -> Family:
 
 def language_graph(file: gguf.File, vocabulary: int) -> Graph:
     """Tokens to logits, with every tensor of the file checked and used."""
+    if any(key.startswith("prism.hadamard.") for key in file.metadata):
+        raise Settings(file).refuse("its weights expect rotated activations (prism.hadamard), which is not supported")
     weights = Weights(file, round_activations=True)
     graph = Graph(family_for_file(file).forward(Settings(file), weights, vocabulary))
     weights.check_all_used()

@@ -11,7 +11,7 @@ Logits = NDArray[np.float32]
 
 
 class Task:
-    """Subclasses say what becomes of the logits. Apart from `cancel` and `wait`, only the engine's thread calls them."""
+    """Subclasses say what becomes of the logits. Only `cancel` and `wait` are for other threads."""
 
     def __init__(self, tokens: list[int], next_output: int) -> None:
         self.tokens = tokens

@@ -50,7 +50,7 @@ class Lowering:
             case ops.Input(name):
                 self.feeds[y] = lambda _, inputs: inputs[name]
             case ops.Parameter(weight):
-                self.vectors[y] = dequantize(weight.raw(), weight.type)
+                self.vectors[y] = np.resize(dequantize(weight.raw(), weight.type), width)
             case ops.View():
                 return given[0]
             case ops.Gather(table):

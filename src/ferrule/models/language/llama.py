@@ -16,7 +16,7 @@ from ferrule.models.rope_import import interleave_pairs, rope_settings, rope_ten
 
 
 def forward(settings: Settings, weights: Weights, vocabulary: int) -> Tensor:
-    if settings.key("expert_count") in settings.file.metadata and "blk.0.ffn_gate_inp.weight" in weights:
+    if "blk.0.ffn_gate_inp.weight" in weights:
         raise settings.refuse("it is a mixture of experts, which Ferrule does not support")
     heads, epsilon = Heads.of(settings), settings.number("attention.layer_norm_rms_epsilon")
     frequencies = rope_frequencies(settings, weights, heads)
