@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import shutil
 import threading
 import weakref
@@ -8,6 +9,7 @@ import pytest
 from support.models import SMOL, random_ids
 
 import ferrule
+from ferrule.backends.cpu.backend import CpuBackend
 
 ENDLESS = {"max_tokens": None, "ignore_eos": True}
 
@@ -109,6 +111,38 @@ def test_a_dropped_model_gives_its_memory_back(small_model):
     assert program() is None
 
 
+def test_a_reply_that_outgrows_memory_is_kept(small_model, monkeypatch):
+    llm = ferrule.LLM(small_model)
+    llm.generate(random_ids(100), np.uint8(1))
+    monkeypatch.setattr(CpuBackend, "free_memory", lambda _: 0)
+    reply = llm.generate(random_ids(120, seed=1), **ENDLESS)
+    assert (len(reply.tokens), reply.finish_reason) == (9, "length")
+    with pytest.raises(ferrule.Error, match="Out of memory"):
+        llm.generate(random_ids(129))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_forked_process_works_or_says_why_not(small_model):
+    llm, processes = ferrule.LLM(small_model, context=1 << 20), multiprocessing.get_context("fork")
+
+    def in_a_child():
+        def attempt():
+            try:
+                results.put(llm.generate("a", 5).tokens)
+            except ferrule.Error as error:
+                results.put(str(error))
+
+        results = processes.Queue()
+        processes.Process(target=attempt, daemon=True).start()
+        return results.get(timeout=60)
+
+    expected = llm.generate("a", 5).tokens
+    assert in_a_child() == expected
+    pieces = llm.stream("a", **ENDLESS)
+    next(pieces)
+    assert "after forking" in in_a_child()
+
+
 def test_folders_with_spaces_and_other_letters(small_model, tmp_path, monkeypatch, llm):
     (folder := tmp_path / "模型 и кэш").mkdir()
     monkeypatch.setenv("FERRULE_HOME", str(folder))
@@ -130,9 +164,10 @@ def test_folders_with_spaces_and_other_letters(small_model, tmp_path, monkeypatc
         (lambda llm: llm.generate("a", temprature=1), "Did you mean temperature"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature must be"),
         (lambda llm: llm.generate("a", top_p=1.5), "from 0 to 1"),
-        (lambda llm: llm.generate("a", max_tokens=-1), "max_tokens must be"),
+        (lambda llm: llm.generate("a", max_tokens=-2), "max_tokens must be"),
         (lambda llm: llm.generate("a", logit_bias={999: 1}), "token id in logit_bias"),
         (lambda llm: llm.generate("a", logit_bias=dict.fromkeys(range(258), -np.inf)), "every token"),
+        (lambda llm: llm.generate("a", ignore_eos="false"), "True or False"),
         (lambda llm: llm.stream("a", stop=[""]), "Stop strings"),
         (lambda llm: llm.generate_many("one"), "list of prompts"),
         (lambda llm: llm.chat("hello"), "list of dicts"),

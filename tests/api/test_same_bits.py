@@ -17,17 +17,27 @@ def target(request, monkeypatch):
     monkeypatch.setenv("FERRULE_CPU_TARGET", request.param.name)
 
 
+def watch_steps(llm, monkeypatch):
+    program, steps = llm._engine._scheduler._program, []
+    monkeypatch.setattr(
+        program, "run", lambda batch, inputs, run=program.run: steps.append(batch) or run(batch, inputs)
+    )
+    return steps
+
+
 def test_threads_and_chunks(small_model, target):
     expected = ferrule.LLM(small_model, threads=1, chunk=600).logits(IDS)
     for threads, chunk in ((2, 1), (3, 7), (8, 64), (2, 333)):
         np.testing.assert_array_equal(ferrule.LLM(small_model, threads=threads, chunk=chunk).logits(IDS), expected)
 
 
-@pytest.mark.parametrize("shared", [5, 64, 100, 299, 300])
-def test_cache_hits(small_model, target, shared):
+@pytest.mark.parametrize("shared", [9, 64, 100, 299, 300])
+def test_cache_hits(small_model, target, shared, monkeypatch):
     expected, llm = ferrule.LLM(small_model).logits(IDS), ferrule.LLM(small_model)
     llm.logits(IDS[:shared] + [257] * (300 - shared))
+    steps = watch_steps(llm, monkeypatch)
     np.testing.assert_array_equal(llm.logits(IDS, first=400), expected[400:])
+    assert steps[0].runs[0].position == shared
 
 
 def test_company(small_model, target):
@@ -55,8 +65,7 @@ def test_a_reply_is_the_same_cold_cached_among_others_and_with_speculation(optio
     llm, options = ferrule.LLM(SMOL), options | {"max_tokens": 60, "ignore_eos": True}
     prompt = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, " * 6 + "Monday,"
     cold = llm.generate(prompt, speculate=False, **options)
-    program, steps = llm._engine._scheduler._program, []
-    monkeypatch.setattr(program, "run", lambda *step, run=program.run: steps.append(step) or run(*step))
+    steps = watch_steps(llm, monkeypatch)
     cached = llm.generate(prompt, **options)
     assert len(steps) < 30
     assert (cold.usage.cached_tokens, cached.usage.cached_tokens) == (0, cold.usage.prompt_tokens - 1)

@@ -99,3 +99,18 @@ def test_what_a_page_held_before_is_never_seen(backend):
     dirty.step((1, 0, 300))
     for chunk in ((0, 0, 70), (0, 70, 71)):
         np.testing.assert_array_equal(dirty.step(chunk), clean.step(chunk))
+
+
+def test_a_later_value_that_is_not_finite_never_reaches_an_earlier_row(backend):
+    poisoned, clean = (Attending(backend, *GEOMETRIES[1]) for _ in range(2))
+    poisoned.inputs["v"][0, 64] = np.inf
+    np.testing.assert_array_equal(poisoned.step((0, 0, 70))[:64], clean.step((0, 0, 70))[:64])
+
+
+def test_heads_too_large_for_a_threads_scratch_are_refused(backend):
+    def layer(heads):
+        return build.attention(*(build.floats(n, h, 1024) for n, h in zip("qkv", (heads, 1, 1), strict=True)), 1.0)
+
+    assert "limit" in backend.refusal(layer(129)) and backend.refusal(layer(128)) is None
+    inputs = {"q": normal(2, 128, 1024) / 32, "k": normal(2, 1, 1024), "v": normal(2, 1, 1024, seed=1)}
+    check_against_reference(backend, layer(128), one_run(2), tolerance=5e-6, **inputs)

@@ -44,5 +44,5 @@ def test_threads_follow_the_quota(container, membership, files, cores):
 
 
 def test_free_memory_follows_the_limit(container):
-    assert free_memory(container("0::/", {"memory.max": "1000"})) == 0
+    assert free_memory(container("0::/", {"memory.max": "1000", "memory.stat": "anon 300\nfile 500"})) == 700
     assert free_memory(container("0::/", {"memory.max": "max"})) > 0

@@ -7,7 +7,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from support.peer import run_llama_cpp
 from support.samples import checkpoint_folder, contents, importance_file, importance_for, llama_shapes, noise
 
@@ -166,7 +166,7 @@ SECOND, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.jso
         (SECOND, lambda path: path.unlink(), f"lacks {SECOND}"),
         (SECOND, lambda path: path.write_bytes(path.read_bytes()[:-1]), f"{SECOND} is cut short"),
         (SECOND, lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
-        (SECOND, lambda path: save_file({"model.norm.weight": np.ones(64, np.int8)}, path), "as I8"),
+        (SECOND, lambda path: save_file({n: t.astype(np.int8) for n, t in load_file(path).items()}, path), "as I8"),
         (INDEX, lambda path: path.unlink(), "safetensors only"),
         (INDEX, lambda path: change_json(path, weight_map={"a": "../b"}), "not the name of a file"),
     ],

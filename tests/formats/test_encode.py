@@ -151,6 +151,8 @@ def test_weights_that_cannot_be_stored_are_refused(name):
         ((NORMAL, "Q4_0", np.ones(5)), "each of 1024 columns"),
         ((NORMAL, "Q4_0", -np.ones(1024)), "not negative"),
         ((NORMAL * 1j, "Q4_0"), "real numbers"),
+        ((np.full(32, 1e300), "Q4_0"), "fit float32"),
+        ((NORMAL / 2000, "NVFP4"), "would lose most"),
         ((["a"] * 32, "Q4_0"), "real numbers"),
     ],
 )

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from support.command_line import invoke
@@ -12,6 +14,7 @@ from support.models import (
     smol_in_transformers,
 )
 from support.peer import run_llama_cpp
+from support.samples import checkpoint_folder
 
 import ferrule
 from ferrule.gguf import TensorData
@@ -65,6 +68,25 @@ def test_llama_cpp_runs_our_file_and_we_run_its(tmp_path):
         assert "Paris" in llm.chat([{"role": "user", "content": "What is the capital of France?"}]).text
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 3}, "lacks the tensor blk.2"),
+        ({"num_key_value_heads": 1}, "attn_k.weight has shape"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+    ],
+)
+def test_a_checkpoint_that_could_not_run_is_not_converted(tmp_path, change, message):
+    checkpoint_folder(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ferrule.Error, match=message):
+        invoke("convert", tmp_path, tmp_path / "out.gguf")
+    assert not (tmp_path / "out.gguf").exists()
+
+
 def rewritten(source, path, metadata=(), tensors=()):
     """A copy with some keys and tensors changed, or left out where they are None."""
     with ferrule.gguf.open(source) as file:
@@ -90,6 +112,7 @@ def rewritten(source, path, metadata=(), tensors=()):
         ({"llama.rope.freq_base": float("nan")}, {}, "freq_base is nan"),
         ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn'"),
         ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor"),
+        ({"llama.attention.causal": False}, {}, "causal to False"),
         ({"prism.hadamard.version": 1}, {}, "rotated activations"),
         ({"llama.feed_forward_length": None}, {}, "lacks the key llama.feed_forward_length"),
         ({}, {"output.weight": np.zeros((257, 256), np.float32)}, "output.weight has shape"),

@@ -64,7 +64,7 @@ class Extend(Task):
 
 def setup(limit=100, keep=100, chunk=512):
     program = HashingProgram()
-    pool = PagePool(limit, keep, program.copy_page)
+    pool = PagePool(lambda: limit - pool.created, keep, program.copy_page)
     return program, pool, Scheduler(program, pool, chunk)
 
 
@@ -138,8 +138,8 @@ def test_generation_goes_on_while_a_long_prompt_is_read():
 
 
 def test_a_task_that_cannot_fit_fails_alone():
-    _, _, scheduler = setup(limit=2)
+    program, _, scheduler = setup(limit=2, chunk=16)
     large, small = Extend([1] * 200, 1), Extend([2] * 20, 3)
     finish(scheduler, large, small)
-    assert isinstance(large.error, ferrule.Error) and "128 tokens" in str(large.error)
+    assert isinstance(large.error, ferrule.Error) and "200 tokens" in str(large.error) and program.rows < 40
     assert small.tokens == small.expected

@@ -133,3 +133,11 @@ def test_a_model_without_a_template_points_to_raw_generation(metadata):
     assert not has_chat_template(metadata)
     with pytest.raises(ferrule.Error, match=r"LLM\.generate or `ferrule run --raw`"):
         ChatTemplate(metadata, Tokenizer(small_bpe()))
+
+
+@pytest.mark.parametrize("role", ["system", "tool"])
+def test_a_message_that_the_template_would_drop_is_refused(role):
+    source = "{% for m in messages if m.role == 'user' or m.content.startswith('kept') %}{{ m.content }}{% endfor %}"
+    assert shown(source, [said("kept", role), said("hi")]) == "kepthi"
+    with pytest.raises(ferrule.Error, match=rf"leave out messages\[1\], a {role} message"):
+        shown(source, [said("kept", role), said("hi", role), said("hi")])

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import logging
 import os
-import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
 from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import gguf
-from ferrule.base.errors import Error
+from ferrule.base.errors import Error, whole_number
 from ferrule.layers.weights import Settings
 from ferrule.models.registry import family_for_file, language_graph
 from ferrule.runtime.devices import open_devices, place
 from ferrule.runtime.engine import Engine
 from ferrule.runtime.generation import Generation, Piece, Reply
-from ferrule.runtime.options import OptionNames, Options, check_number
+from ferrule.runtime.options import OptionNames, Options, SamplerNames
 from ferrule.runtime.task import Scoring
 from ferrule.store.resolve import resolve
-from ferrule.text.chat import ChatTemplate, has_chat_template
+from ferrule.text.chat import ChatTemplate
 from ferrule.text.messages import Message
 from ferrule.text.tokenizer import Tokenizer
 
@@ -39,7 +37,7 @@ class LLM:
 
     `model` is a GGUF file, a checkpoint folder, or `owner/repo[:TYPE]` on the Hugging Face hub. `context` is the most
     tokens in one sequence, by default as many as the model was trained on; memory is taken only as they are used.
-    `chunk` is the most tokens in one step, which bounds how long a prompt holds up other requests.
+    `chunk` is the most tokens in one step, which bounds how long a prompt holds up replies under way.
     """
 
     def __init__(
@@ -52,9 +50,8 @@ class LLM:
         chunk: int = 512,
     ) -> None:
         backends = open_devices(device, threads)
-        check_number("chunk", chunk, Integral, 1, 8192)
-        if context is not None:
-            check_number("context", context, Integral, 1, LONGEST_CONTEXT)
+        chunk = whole_number("chunk", chunk, 1, 8192)
+        context = None if context is None else whole_number("context", context, 1, LONGEST_CONTEXT)
         self.path = resolve(model)
         with gguf.open(self.path) as file:
             family_for_file(file)  # an unknown architecture explains more than its unknown tokenizer would
@@ -63,28 +60,22 @@ class LLM:
             trained = Settings(file).count("context_length", context, most=1 << 32)
             graph = language_graph(file, self._tokenizer.size)
             backend = place(graph, backends)
-            self._engine = Engine(graph, backend, int(chunk))
-        self._finalizer = weakref.finalize(self, self._engine.close)
+            self._engine = Engine(graph, backend, chunk)
         self.device = backend.name
-        self.context = int(context or min(trained, LONGEST_CONTEXT))
+        self.context = context or min(trained, LONGEST_CONTEXT)
         self.vocabulary_size = self._tokenizer.size
         if self.context > trained:
             _log.warning("This model was trained on %d tokens of context. Past them its replies degrade.", trained)
 
     def close(self) -> None:
         """Give the memory back. Requests that are still running fail."""
-        self._finalizer()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    @property
-    def can_chat(self) -> bool:
-        """Whether the model has a chat template."""
-        return has_chat_template(self.metadata)
 
     def tokenize(self, text: str) -> list[int]:
         """No BOS is added, and the text of a control token stays plain text."""
@@ -107,14 +98,25 @@ class LLM:
     def logits(self, ids: Ids, first: int = 0) -> NDArray[np.float32]:
         """float32 [len(ids) - first, vocabulary]: what the model expects after each token from number `first` on."""
         tokens = self._fitting(self._checked_ids(ids))
-        check_number("first", first, Integral, 0, len(tokens) - 1)
-        task = Scoring(tokens, self.vocabulary_size, int(first))
+        task = Scoring(tokens, self.vocabulary_size, whole_number("first", first, 0, len(tokens) - 1))
         self._engine.run([task])
         return task.logits
 
-    def generate(self, prompt: Prompt, **options: Unpack[OptionNames]) -> Reply:
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = Options.max_tokens,
+        temperature: float = Options.temperature,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = Options.ignore_eos,
+        speculate: bool = Options.speculate,
+        **sampling: Unpack[SamplerNames],
+    ) -> Reply:
         """Continue a text or ids. Without options: the 64 likeliest tokens, or up to the end of the model's turn."""
-        return self.generate_many([prompt], **options)[0]
+        named: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stop": stop}
+        named |= {"ignore_eos": ignore_eos, "speculate": speculate, **sampling}
+        return self.generate_many([prompt], **named)[0]
 
     def chat(
         self, messages: Sequence[Message], tools: None = None, schema: None = None, **options: Unpack[OptionNames]
@@ -136,7 +138,7 @@ class LLM:
         return [task.reply() for task in tasks]
 
     def stream(self, prompt: Prompt, **options: Unpack[OptionNames]) -> Generator[Piece, None, None]:
-        """The reply in pieces, as it is made. Leaving the loop early cancels it."""
+        """The reply in pieces, as it is made. Closing or dropping the iterator cancels it."""
         task = self._generation(prompt, Options.of(options, self.vocabulary_size))
 
         def pieces() -> Generator[Piece, None, None]:
@@ -162,7 +164,7 @@ class LLM:
             raise Error(f"Expected a list of token ids, not {type(ids).__name__}.")
         for token in listed:
             if type(token) is not int or not 0 <= token < self.vocabulary_size:
-                check_number("A token id", token, Integral, 0, self.vocabulary_size - 1)
+                whole_number("A token id", token, 0, self.vocabulary_size - 1)
         return [int(token) for token in listed]
 
     def _fitting(self, tokens: list[int]) -> list[int]:
@@ -171,7 +173,7 @@ class LLM:
         if len(tokens) > self.context:
             raise Error(
                 f"The prompt has {len(tokens)} tokens, and the context holds {self.context}. "
-                "Shorten it, or load the model with a larger context."
+                "Shorten it or start a new chat, or load the model with a larger context."
             )
         return tokens
 

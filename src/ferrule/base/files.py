@@ -2,19 +2,32 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import platformdirs
+
+from ferrule.base.errors import Error
 
 
 def home() -> Path:
     """The folder of everything that Ferrule stores. It may not exist yet."""
     chosen = os.environ.get("FERRULE_HOME")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("ferrule", appauthor=False)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
+    if not isinstance(content, dict):
+        raise Error(f"{path} must hold a JSON object. Download it again.")
+    return content
 
 
 @contextlib.contextmanager

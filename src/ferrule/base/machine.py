@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from ferrule.base.errors import Error
+from ferrule.base.errors import whole_number
 
 MOST_THREADS = 512
 
@@ -28,9 +28,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 def thread_count(requested: int | None) -> int:
     if requested is None:
         return usable_cores()
-    if isinstance(requested, bool) or not isinstance(requested, int) or not 1 <= requested <= MOST_THREADS:
-        raise Error(f"The number of threads must be a whole number from 1 to {MOST_THREADS}, not {requested!r}.")
-    return requested
+    return whole_number("The number of threads", requested, 1, MOST_THREADS)
 
 
 def free_memory(root: Path = Path("/")) -> int:
@@ -38,8 +36,14 @@ def free_memory(root: Path = Path("/")) -> int:
     limits = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
-            limits += [limit - psutil.Process().memory_info().rss for limit in _numbers(group, [name])]
+            limits += [limit - _held(group) for limit in _numbers(group, [name])]
     return max(min(limits), 0)
+
+
+def _held(group: Path) -> int:
+    """What all the processes of a control group hold, less the cached files that the system can drop."""
+    usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    return sum(int(usage.get(name, 0)) for name in ("anon", "shmem", "total_rss"))
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -42,7 +42,7 @@ class Conversation:
     def _report(self, last: Piece) -> None:
         usage = last.usage
         assert usage
-        if last.finish_reason == "length" and usage.completion_tokens != self._options["max_tokens"]:
+        if last.finish_reason == "length" and usage.total_tokens > self._llm.context:
             note(f"The reply was cut short: the context of {self._llm.context} tokens is full.")
         if self._verbose:
             prompt_rate = (usage.prompt_tokens - usage.cached_tokens) / usage.prompt_seconds
@@ -74,7 +74,7 @@ class Conversation:
             except KeyboardInterrupt:
                 continue
             except Error as error:
-                note(f"Error: {error} /clear forgets the earlier turns.")
+                note(f"Error: {error}")
 
     def _take(self, line: str) -> bool:
         """False once the user wants to leave."""
@@ -83,7 +83,7 @@ class Conversation:
                 return False
             case "/clear":
                 self._turns.clear()
-            case "/help" | "/?":
+            case command if re.fullmatch(r"/(help|\?|set|show|load|save)(\s.*)?", command):  # the others are Ollama's
                 note(_HELP)
             case "":
                 pass

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ferrule.cli.arguments import Model, Output, assignment
+from ferrule.cli.arguments import Model, Output, Threads, assignment
 
 
 def convert(
@@ -27,9 +27,11 @@ def convert(
     requantize: Annotated[
         bool, typer.Option("--requantize", help="Allow a model that is already quantized, at a loss of quality.")
     ] = False,
+    threads: Threads = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List each tensor's type and write nothing.")] = False,
 ) -> None:
     """Convert a checkpoint or a GGUF file to any file type."""
+    from ferrule.base.machine import thread_count
     from ferrule.cli.display import note, print_table, size_text
     from ferrule.convert.conversion import write_converted
     from ferrule.convert.importance import read_importance
@@ -50,13 +52,14 @@ def convert(
         requantize,
     )
     check_destination(output)
+    cores = thread_count(threads)
 
     with open_source(original(name), name.title) as source:
         plan = make_plan(source, request)
         if dry_run:
             print_table((step.name, list(step.shape), step.type.name, step.nbytes) for step in plan.steps)
         else:
-            write_converted(source, plan, output, progress=f"Converting to {request.file_type}")
+            write_converted(source, plan, output, progress=f"Converting to {request.file_type}", threads=cores)
     for remark in plan.remarks:
         note(remark)
     size = size_text(plan.nbytes if dry_run else output.stat().st_size)

@@ -8,10 +8,9 @@ from typing import BinaryIO
 from ferrule.base.errors import Error
 
 
-def read_text(source: BinaryIO, what: str, limit: int) -> str:
-    """UTF-8, with any line ends."""
+def read_text(source: BinaryIO, what: str, limit: int, *, keep_line_ends: bool = False) -> str:
     try:
-        text = io.TextIOWrapper(source, encoding="utf-8-sig").read(limit + 1)
+        text = io.TextIOWrapper(source, encoding="utf-8-sig", newline="" if keep_line_ends else None).read(limit + 1)
     except UnicodeDecodeError:
         raise Error(f"{what} is not UTF-8 text. Save it as UTF-8.") from None
     if len(text) > limit:

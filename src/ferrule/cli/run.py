@@ -1,13 +1,14 @@
 """`ferrule run`."""
 
 import sys
+import threading
 from typing import Annotated, Any
 
 import typer
 
 from ferrule.base.errors import Error
 from ferrule.cli.arguments import Context, Device, Model, Threads, assignment
-from ferrule.cli.display import read_text
+from ferrule.cli.display import note, read_text
 
 
 def _option(help: str, *names: str) -> Any:
@@ -26,12 +27,15 @@ def run(
     top_k: Annotated[int, _option("Sample among this many of the likeliest tokens.")] = 0,
     top_p: Annotated[float, _option("Sample among the likeliest tokens that add up to this probability.")] = 1,
     min_p: Annotated[float, _option("Skip tokens under this fraction of the likeliest one's probability.")] = 0,
-    repeat_penalty: Annotated[float, _option("Above 1, discourage the last 64 tokens.")] = 1,
+    repeat_penalty: Annotated[float, _option("Above 1, discourage recent tokens.")] = 1,
+    repeat_last_n: Annotated[int, _option("How many tokens count as recent: 64 by default, and -1 for all.")] = 64,
     presence_penalty: Annotated[float, _option("Lower the logit of each token that the reply has used.")] = 0,
     frequency_penalty: Annotated[float, _option("The same, for each time that it was used.")] = 0,
     logit_bias: Annotated[list[str] | None, _option("ID=AMOUNT: add to a token's logit. Can be repeated.")] = None,
     seed: Annotated[int | None, _option("The same seed gives the same reply.")] = None,
     stop: Annotated[list[str] | None, _option("End the reply before this text. Can be repeated.")] = None,
+    ignore_eos: Annotated[bool, _option("Go on past the end of the model's turn.", "--ignore-eos")] = False,
+    speculate: Annotated[bool, _option("Check several tokens at once where the reply repeats something.")] = True,
     verbose: Annotated[bool, _option("Report each reply's token counts and speed.", "--verbose")] = False,
     device: Device = "auto",
     threads: Threads = None,
@@ -41,7 +45,6 @@ def run(
     from ferrule.api.llm import LLM
     from ferrule.cli.conversation import Conversation
     from ferrule.runtime.options import OptionNames, Options
-    from ferrule.text.tokenizer import MAX_CHARACTERS
 
     if raw and system is not None:
         raise Error("--system needs the chat template, which --raw leaves out. Put the text in the prompt instead.")
@@ -52,17 +55,19 @@ def run(
         top_p=top_p,
         min_p=min_p,
         repeat_penalty=repeat_penalty,
+        repeat_last_n=repeat_last_n,
         presence_penalty=presence_penalty,
         frequency_penalty=frequency_penalty,
         logit_bias=dict(map(_bias, logit_bias or [])),
         seed=seed,
         stop=stop,
+        ignore_eos=ignore_eos,
+        speculate=speculate,
     )
     Options.of(options, vocabulary=sys.maxsize)  # a slip should not cost a download first
     typed = sys.stdin is not None and sys.stdin.isatty()
-    piped = "" if typed or sys.stdin is None else read_text(sys.stdin.buffer, "The piped input", MAX_CHARACTERS)
-    parts = [" ".join(prompt or []), piped if raw else piped.strip("\n")]
-    text = ("" if raw else "\n\n").join(part for part in parts if part.strip())
+    text, piped = " ".join(prompt or []), "" if typed or sys.stdin is None else _piped_text(raw)
+    text = text + piped if raw else "\n\n".join(part for part in (text, piped.strip("\n")) if part.strip())
     if not text and (prompt or not typed):
         raise Error("The prompt is empty. Give one as an argument, pipe one in, or run this in a terminal to chat.")
     with LLM(model, device, threads, context) as llm:
@@ -71,6 +76,18 @@ def run(
             conversation.answer(text)
         else:
             conversation.chat()
+
+
+def _piped_text(raw: bool) -> str:
+    from ferrule.text.tokenizer import MAX_CHARACTERS
+
+    # A pipe that a parent process merely left open would otherwise look like a hang.
+    hint = threading.Timer(3, note, ["Reading the prompt from standard input, until it is closed."])
+    hint.start()
+    try:
+        return read_text(sys.stdin.buffer, "The piped input", MAX_CHARACTERS, keep_line_ends=raw)
+    finally:
+        hint.cancel()
 
 
 def _bias(text: str) -> tuple[int, float]:

@@ -1,7 +1,6 @@
 """Reading a Hugging Face checkpoint folder."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ferrule.base.errors import Error
+from ferrule.base.files import read_json
 from ferrule.convert.vocabulary import VOCABULARY_FILES
 from ferrule.models.checkpoint import LazyTensor
 
@@ -18,22 +18,12 @@ CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
-    if not isinstance(content, dict):
-        raise Error(f"{path} must hold a JSON object. Download it again.")
-    return content
-
-
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         models = sorted(folder.glob("*.gguf"))
         remedy = f"Name a file in it, such as {models[0]}." if models else "Name a checkpoint folder or a .gguf file."
         raise Error(f"{folder} has no {CONFIG}, so it is not a checkpoint. {remedy}")
-    config = _read_object(folder / CONFIG)
+    config = read_json(folder / CONFIG)
     if config.get("quantization_config"):
         raise Error(f"The checkpoint in {folder} is already quantized. Use the model's unquantized checkpoint.")
     return config
@@ -41,7 +31,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def indexed_names(index: Path) -> list[str]:
     """The files that a sharded checkpoint's index lists."""
-    listed = _read_object(index).get("weight_map")
+    listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not listed:
         raise Error(f"{index} has no weight_map. Download it again.")
     for name in listed.values():

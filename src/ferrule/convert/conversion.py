@@ -28,7 +28,9 @@ class _Slice(NamedTuple):
     importance: NDArray[np.float32] | None
 
 
-def write_converted(source: Source, plan: Plan, output: Path, progress: str | None = None) -> None:
+def write_converted(
+    source: Source, plan: Plan, output: Path, progress: str | None = None, threads: int | None = None
+) -> None:
     """Write the file that `plan` describes. `progress` labels a bar on standard error."""
     importance = plan.request.importance
     metadata = {key: value for key, value in source.metadata.items() if not key.startswith(_IMPORTANCE_KEYS)}
@@ -40,7 +42,7 @@ def write_converted(source: Source, plan: Plan, output: Path, progress: str | No
     # One slice is read while the one before it is encoded and the one before that is written.
     with (
         contextlib.closing(_ahead(_slices(source, (step for step in plan.steps if not step.copied)))) as slices,
-        contextlib.closing(_ahead(map(_encode, slices))) as encoded,
+        contextlib.closing(_ahead(_encode(part, threads) for part in slices)) as encoded,
     ):
         tensors: dict[str, gguf.Tensor | gguf.TensorData] = {
             step.name: source.stored[step.name]
@@ -67,9 +69,9 @@ def _slices(source: Source, steps: Iterable[Step]) -> Iterator[_Slice]:
                     yield _Slice(step, matrix, step.importance[start * math.prod(step.shape[1:-2]) + index])
 
 
-def _encode(part: _Slice) -> NDArray[np.uint8]:
+def _encode(part: _Slice, threads: int | None) -> NDArray[np.uint8]:
     try:
-        return quantize(part.weights, part.step.type, part.importance)
+        return quantize(part.weights, part.step.type, part.importance, threads=threads)
     except Error as error:
         raise Error(f"Tensor {part.step.name!r} cannot be written as {part.step.type}: {error}") from None
 

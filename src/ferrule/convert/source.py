@@ -14,7 +14,7 @@ from ferrule import gguf
 from ferrule.base.errors import Error
 from ferrule.formats.decode import dequantize
 from ferrule.formats.tensor_types import TENSOR_TYPES
-from ferrule.models.checkpoint import LazyTensor
+from ferrule.models.checkpoint import LazyTensor, Planned
 
 FLOAT_TYPES = {TENSOR_TYPES[name] for name in ("F32", "F16", "BF16")}
 
@@ -25,6 +25,13 @@ class Source:
     metadata: dict[str, Any]
     tensors: dict[str, LazyTensor]
     stored: dict[str, gguf.Tensor]  # the same tensors as they lie in a GGUF file; empty for a checkpoint
+
+
+@dataclass
+class _Unwritten(gguf.Keys):
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, Planned]
 
 
 def layer_number(name: str) -> int | None:
@@ -59,7 +66,7 @@ def _decoded(tensor: gguf.Tensor) -> LazyTensor:
 def _from_checkpoint(folder: Path, title: str) -> Source:
     from ferrule.convert import checkpoint
     from ferrule.convert.vocabulary import vocabulary_metadata
-    from ferrule.models.registry import family_for_checkpoint
+    from ferrule.models.registry import family_for_checkpoint, language_graph
 
     config = checkpoint.read_config(folder)
     family = family_for_checkpoint(config)
@@ -69,6 +76,9 @@ def _from_checkpoint(folder: Path, title: str) -> Source:
     if not (embedding := tensors.get("token_embd.weight")) or len(embedding.shape) != 2:
         raise Error(f"The checkpoint in {folder} has no table of token embeddings. Download it again.")
     metadata |= vocabulary_metadata(folder, config, embedding.shape[0])
+    metadata[f"{family.architecture}.vocab_size"] = embedding.shape[0]
+    planned = {name: Planned(name, tensor.shape, tensor.read) for name, tensor in tensors.items()}
+    language_graph(_Unwritten(folder, metadata, planned), embedding.shape[0])  # refuses what could not be run
 
     def position(name: str) -> tuple[int, str]:
         layer = layer_number(name)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.base.errors import Error
+from ferrule.base.files import read_json
 from ferrule.text.chat import TEMPLATE_KEY
 from ferrule.text.pretokenizers import DIGIT, GPT2_WORDS, PRE_TOKENIZERS
 from ferrule.text.tokenizer import Tokenizer
@@ -44,6 +45,7 @@ def vocabulary_metadata(folder: Path, config: Json, size: int) -> dict[str, Any]
         tokenizer = _read_json(folder / "tokenizer.json")
         settings = {**_read_json(folder / "special_tokens_map.json"), **_read_json(folder / "tokenizer_config.json")}
         keys = _vocabulary(tokenizer, settings, size)
+        keys["clean_spaces"] = bool(settings.get("clean_up_tokenization_spaces"))  # for llama.cpp's decoder
         keys |= _special_tokens(keys, tokenizer, settings, (config, _read_json(folder / "generation_config.json")))
         metadata = {PREFIX + key: value for key, value in keys.items()} | _chat_templates(folder, settings)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -57,17 +59,13 @@ def vocabulary_metadata(folder: Path, config: Json, size: int) -> dict[str, Any]
 
 def _read_text(path: Path) -> str | None:
     try:
-        return path.read_text(encoding="utf-8") if path.exists() else None
+        return path.read_text(encoding="utf-8-sig") if path.exists() else None
     except (OSError, UnicodeError) as error:
         raise Error(f"Cannot read {path}: {error}.") from None
 
 
 def _read_json(path: Path) -> Json:
-    text = _read_text(path)
-    try:
-        return {} if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{path} is not valid JSON ({error}). Download it again.") from None
+    return read_json(path) if path.exists() else {}
 
 
 def _unsupported(what: str, value: Any) -> Error:

@@ -13,9 +13,11 @@ _WEIGHTS_AT_ONCE = 1 << 16  # keeps the temporaries in the processor's cache
 def dequantize(raw: NDArray[np.uint8], type: str | TensorType) -> NDArray[np.float32]:
     """uint8 [..., bytes a row] -> float32 [..., weights a row]."""
     kind = tensor_type(type)
+    if not isinstance(raw, np.ndarray) or raw.dtype != np.uint8:
+        raise Error(
+            "Stored weights must be a NumPy array of uint8. For bytes, use numpy.frombuffer(data, numpy.uint8)."
+        )
     raw = np.ascontiguousarray(raw)
-    if raw.dtype != np.uint8:
-        raise Error(f"Stored weights must be an array of uint8, not of {raw.dtype}.")
     blocks_in_row, spare = divmod(raw.shape[-1], kind.block_bytes)
     if spare:
         raise Error(f"A row of {raw.shape[-1]} bytes is not made of {kind.name} blocks, of {kind.block_bytes} each.")

@@ -12,6 +12,9 @@ from ferrule.formats.encoders.efforts import EFFORTS
 from ferrule.formats.reals import F8_E4M3, REAL_TYPES, real_type
 from ferrule.formats.tensor_types import TensorType, tensor_type
 
+# The smallest steps of these types are too coarse for a tensor whose largest weight is under this.
+_LEAST_PEAKS = {"NVFP4": 2.0**-6, "F8_E4M3": 2.0**-4}
+
 
 def can_encode(kind: TensorType) -> bool:
     return kind in REAL_TYPES or kind.name in EFFORTS
@@ -20,38 +23,38 @@ def can_encode(kind: TensorType) -> bool:
 def quantize(
     array: ArrayLike, type: str | TensorType, importance: ArrayLike | None = None, *, threads: int | None = None
 ) -> NDArray[np.uint8]:
-    """Floats [..., weights a row] -> uint8 [..., bytes a row], with the least squared error that the search finds.
+    """Floats [..., weights a row] -> uint8 [..., bytes a row], with the least error that the search finds.
 
-    `importance` [weights a row] weighs each column's error.
+    `importance` [weights a row] weighs each column's squared error.
     """
     kind, values = tensor_type(type), _reals(array, "weights")
     if not can_encode(kind):
         raise Error(f"{kind.name} is not a type for weights, so nothing is quantized to it.")
     row_length = values.shape[-1]
     out = np.empty((*values.shape[:-1], kind.row_bytes(row_length)), np.uint8)
-    column_weights = _column_weights(importance, row_length)
-    faults = np.zeros(2, np.int64)
+    columns, faults = _column_weights(importance, row_length), np.zeros(2, np.int64)
     if kind is F8_E4M3:
         faults[kernels.NOT_FINITE] = not np.isfinite(values).all()
         faults[kernels.TOO_LARGE] = (np.abs(values) > float(ml_dtypes.finfo(kind.storage).max)).any()
         out[...] = values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
     else:
         kernel = kernels.encode_blocks if kind.quantized else kernels.encode_reals
+        addresses = [each.ctypes.data for each in (values, out, faults)]
         jit.shared_pool(thread_count(threads)).launch(
             kernel.address(jit.default_target(), source=real_type(values.dtype), kind=kind),
-            [
-                *(each.ctypes.data for each in (values, out, faults)),
-                values.size,
-                column_weights.ctypes.data,
-                row_length,
-            ],
-            -(-values.size // kernels.WEIGHTS_AN_ITEM),
+            [*addresses, values.size, columns.ctypes.data, row_length, importance is not None],
+            jit.ceil_div(values.size, kernels.WEIGHTS_AN_ITEM),
         )
     if faults[kernels.NOT_FINITE]:
         raise Error("The weights include NaN or infinity.")
     if faults[kernels.TOO_LARGE]:
         largest = float(np.abs(values).max())
         raise Error(f"Weights as large as {largest:.3g} are beyond what {kind.name} can hold. Use BF16 or F32.")
+    if kind.name in _LEAST_PEAKS and 0 < (largest := float(np.abs(values).max(initial=0))) < _LEAST_PEAKS[kind.name]:
+        raise Error(
+            f"{kind.name} would lose most of these weights, whose largest is {largest:.3g}. "
+            "Divide them by a scale of the whole tensor first, and store that beside them as NAME.scale."
+        )
     return out
 
 
@@ -60,9 +63,10 @@ def _reals(array: ArrayLike, what: str) -> NDArray[np.floating]:
     try:
         values = np.asarray(array)
         if not real_type(values.dtype):
-            values = values.astype(np.float32, casting="same_kind")
-    except (TypeError, ValueError) as error:
-        raise Error(f"The {what} must be an array of real numbers: {error}") from error
+            with np.errstate(over="raise"):
+                values = values.astype(np.float32, casting="same_kind")
+    except (TypeError, ValueError, FloatingPointError) as error:
+        raise Error(f"The {what} must be an array of real numbers that fit float32: {error}") from error
     return np.ascontiguousarray(values)
 
 

@@ -20,7 +20,32 @@ _REQUIRED: Any = object()
 _KIND_NAMES = {int: "an integer", float: "a number", str: "text", bool: "true or false"}
 
 
-class File:
+class Keys:
+    """Metadata, read with its types checked. Errors name `path`."""
+
+    path: Path
+    metadata: dict[str, Any]
+
+    @overload
+    def value(self, key: str, kind: type[Scalar]) -> Scalar: ...
+
+    @overload
+    def value(self, key: str, kind: type[Scalar], default: Default) -> Scalar | Default: ...
+
+    def value(self, key: str, kind: type[Any], default: Any = _REQUIRED) -> Any:
+        """The value of `key`, checked to be of that kind. An integer counts as a float."""
+        if key not in self.metadata:
+            if default is _REQUIRED:
+                raise Error(f"{self.path} lacks the key {key}. Add it with `ferrule edit`, or convert the model again.")
+            return default
+        value = self.metadata[key]
+        if type(value) is kind or (kind is float and type(value) is int):
+            return kind(value)
+        found = "an array" if isinstance(value, list | np.ndarray) else f"{value!r:.60}"
+        raise Error(f"{self.path}: {key} must be {_KIND_NAMES[kind]}, not {found}.")
+
+
+class File(Keys):
     """A validated, memory-mapped model. Tensors are read from the disk only as they are used."""
 
     def __init__(self, path: Path) -> None:
@@ -32,7 +57,7 @@ class File:
             first = self._add(path)
             self.version = first.version
             self.typed_metadata = first.metadata  # numbers keep their stored types, for writing them again
-            self.metadata: dict[str, Any] = {
+            self.metadata = {
                 key: value.item() if isinstance(value, np.generic) else value for key, value in first.metadata.items()
             }
             if (count := self.value(layout.SHARD_COUNT, int, 1)) > 1:  # llama.cpp leaves 0 in merged files
@@ -54,24 +79,6 @@ class File:
         for mapping in self._mappings:
             with contextlib.suppress(BufferError):  # views from `raw` keep their mapping for as long as they live
                 mapping.close()
-
-    @overload
-    def value(self, key: str, kind: type[Scalar]) -> Scalar: ...
-
-    @overload
-    def value(self, key: str, kind: type[Scalar], default: Default) -> Scalar | Default: ...
-
-    def value(self, key: str, kind: type[Any], default: Any = _REQUIRED) -> Any:
-        """The value of `key`, checked to be of that kind. An integer counts as a float."""
-        if key not in self.metadata:
-            if default is _REQUIRED:
-                raise Error(f"{self.path} lacks the key {key}. Add it with `ferrule edit`, or convert the model again.")
-            return default
-        value = self.metadata[key]
-        if type(value) is kind or (kind is float and type(value) is int):
-            return kind(value)
-        found = "an array" if isinstance(value, list | np.ndarray) else f"{value!r:.60}"
-        raise Error(f"{self.path}: {key} must be {_KIND_NAMES[kind]}, not {found}.")
 
     def _add(self, path: Path) -> header.Header:
         try:

@@ -110,7 +110,8 @@ def scratch(dtype: DType, count: int) -> Pointer:
     current = trace()
     start = current.scratch_used
     current.scratch_used += -(-count * dtype.size // CACHE_LINE) * CACHE_LINE
-    assert current.scratch_used <= SCRATCH_BYTES, "the kernel needs more scratch memory than a thread has"
+    if current.scratch_used > SCRATCH_BYTES:
+        raise MemoryError("the kernel needs more scratch memory than a thread has")
     return Pointer(current.entry.gep(current.function.args[2], [i64(start).ir], source_etype=u8.llvm()), dtype)
 
 

@@ -23,6 +23,8 @@ class Heads:
 
     @staticmethod
     def of(settings: Settings) -> Heads:
+        settings.require("attention.causal", True)
+        settings.require("attention.max_alibi_bias", 0.0)
         count = settings.count("attention.head_count", most=512)
         cache_count = settings.count("attention.head_count_kv", count)
         if count % cache_count:
@@ -41,15 +43,14 @@ def rope_frequencies(settings: Settings, weights: Weights, heads: Heads) -> list
     scaling = settings.word("rope.scaling.type", "linear")
     if scaling not in ("linear", "none"):
         raise settings.refuse(f"its positions are scaled by {scaling!r}, and only linear scaling is supported")
-    for name, neutral in (("rope.scaling.attn_factor", 1), ("rope.scaling.alpha", 0)):
-        if settings.file.value(settings.key(name), float, neutral) != neutral:
-            raise settings.refuse(f"it sets {settings.key(name)}, which is not supported")
+    settings.require("rope.scaling.attn_factor", 1.0)
+    settings.require("rope.scaling.alpha", 0.0)
     for name in ("rope.scaling.factor", "rope.scale_linear"):
         if scaling == "linear" and settings.file.value(settings.key(name), float, 0):  # some files write 0 for none
             frequencies /= settings.number(name)
             break
     if "rope_freqs.weight" in weights:
-        frequencies /= weights.tensor("rope_freqs.weight", width // 2).numpy()
+        frequencies /= weights.values("rope_freqs.weight", width // 2)
     return frequencies.tolist()
 
 

@@ -3,19 +3,43 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
 
-from ferrule import gguf
+import numpy as np
+from numpy.typing import NDArray
+
 from ferrule.base.errors import Error
+from ferrule.formats.decode import dequantize
 from ferrule.graph import build
 from ferrule.graph.nodes import Tensor
+from ferrule.graph.ops import Weight
+
+
+class ModelFile(Protocol):
+    """A GGUF file, or a checkpoint that is about to become one."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def metadata(self) -> Mapping[str, Any]: ...
+
+    @property
+    def tensors(self) -> Mapping[str, Weight]: ...
+
+    @property
+    def value(self) -> Callable[..., Any]:
+        """As `gguf.Keys.value`."""
 
 
 @dataclass(frozen=True)
 class Weights:
     """A file's tensors under some prefix. Each is checked against the shape that the model expects of it."""
 
-    file: gguf.File
+    file: ModelFile
     round_activations: bool
     prefix: str = ""
     _used: set[str] = field(default_factory=set)
@@ -26,7 +50,7 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.file.tensors
 
-    def tensor(self, name: str, *shape: int) -> gguf.Tensor:
+    def tensor(self, name: str, *shape: int) -> Weight:
         name = self.prefix + name
         if name not in self.file.tensors:
             raise Error(f"{self.file.path} lacks the tensor {name}, which its architecture needs.")
@@ -39,6 +63,10 @@ class Weights:
     def vector(self, name: str, width: int) -> Tensor:
         return build.parameter(self.tensor(name, width), width)
 
+    def values(self, name: str, *shape: int) -> NDArray[np.float32]:
+        tensor = self.tensor(name, *shape)
+        return dequantize(tensor.raw(), tensor.type)
+
     def check_all_used(self) -> None:
         """A tensor that no layer reads is part of some model that this is not."""
         if unused := [name for name in self.file.tensors if name not in self._used]:
@@ -50,7 +78,7 @@ class Weights:
 class Settings:
     """The metadata under the name of the file's architecture."""
 
-    file: gguf.File
+    file: ModelFile
 
     def key(self, name: str) -> str:
         return f"{self.file.value('general.architecture', str)}.{name}"
@@ -63,6 +91,11 @@ class Settings:
 
     def word(self, name: str, default: str) -> str:
         return self.file.value(self.key(name), str, default)
+
+    def require(self, name: str, neutral: float) -> None:
+        """Refuse a setting that would change the results and that no layer applies."""
+        if (value := self.file.value(self.key(name), type(neutral), neutral)) != neutral:
+            raise self.refuse(f"it sets {self.key(name)} to {value}, which is not supported")
 
     def refuse(self, reason: str) -> Error:
         return Error(f"{self.file.path} cannot run: {reason}.")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
+from ferrule.formats.tensor_types import TENSOR_TYPES, TensorType
 
 Config = Mapping[str, Any]  # config.json
 
@@ -34,6 +35,28 @@ class LazyTensor:
             return self.read(int(wanted.min()), int(wanted.max()) + 1)[wanted - wanted.min()]
 
         return LazyTensor((len(order), *self.shape[1:]), read)
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A checkpoint's tensor as a weight in F32, so that a model can be built on it before anything is converted."""
+
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[int, int], NDArray[Any]]
+    type: TensorType = TENSOR_TYPES["F32"]
+
+    def raw(self) -> NDArray[np.uint8]:
+        return self.read(0, self.shape[0]).astype(np.float32).view(np.uint8)
+
+    def release(self) -> None:
+        """Nothing is held."""
+
+
+def require(config: Config, key: str, *supported: object) -> None:
+    """Refuse a setting that would change the results and that the GGUF file cannot express."""
+    if config.get(key) not in (None, *supported):
+        raise Error(f"The checkpoint sets {key} to {config[key]!r}, and Ferrule supports only {supported[0]!r} there.")
 
 
 def setting(config: Config, key: str, kind: type[int | float], default: float | None = None) -> Any:

@@ -4,10 +4,9 @@ import importlib
 import pkgutil
 from functools import cache
 
-from ferrule import gguf
 from ferrule.base.errors import Error
 from ferrule.graph.nodes import Graph
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.weights import ModelFile, Settings, Weights
 from ferrule.models import language
 from ferrule.models.checkpoint import Config
 from ferrule.models.family import Family
@@ -29,11 +28,11 @@ def family_for_checkpoint(config: Config) -> Family:
     return _find(config.get("model_type"), {name: family for family in _families() for name in family.model_types})
 
 
-def family_for_file(file: gguf.File) -> Family:
+def family_for_file(file: ModelFile) -> Family:
     return _find(file.value("general.architecture", str), {family.architecture: family for family in _families()})
 
 
-def language_graph(file: gguf.File, vocabulary: int) -> Graph:
+def language_graph(file: ModelFile, vocabulary: int) -> Graph:
     """Tokens to logits, with every tensor of the file checked and used."""
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise Settings(file).refuse("its weights expect rotated activations (prism.hadamard), which is not supported")

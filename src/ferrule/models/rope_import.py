@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.base.errors import Error
-from ferrule.models.checkpoint import Config, LazyTensor, setting
+from ferrule.models.checkpoint import Config, LazyTensor, require, setting
 
 
 def _parameters(config: Config) -> tuple[str, Config]:
@@ -16,6 +16,8 @@ def _parameters(config: Config) -> tuple[str, Config]:
     kind = nested.get("rope_type", nested.get("type", "default"))
     if kind not in ("default", "linear", "llama3"):
         raise Error(f"The checkpoint scales positions by {kind!r}. Supported: linear, llama3.")
+    for settings in (config, nested):
+        require(settings, "partial_rotary_factor", 1)
     return kind, {"rope_theta": config.get("rope_theta"), **nested}
 
 

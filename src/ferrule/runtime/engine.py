@@ -1,6 +1,9 @@
 """A compiled model, and the thread that steps it while it has work."""
 
+import atexit
+import os
 import threading
+import weakref
 from collections.abc import Sequence
 
 from ferrule.backends.protocol import Backend
@@ -10,7 +13,7 @@ from ferrule.runtime.pages import PagePool
 from ferrule.runtime.scheduler import Scheduler
 from ferrule.runtime.task import Task
 
-_CACHE_SHARE = 0.9  # of the memory that is free once the weights are loaded
+_SPARE_BYTES = 128 << 20  # the cache leaves this much free for activations and logits
 IDLE_CACHE_BYTES = 1 << 30  # past this, old prefixes are overwritten before more memory is taken
 
 
@@ -19,20 +22,29 @@ class Engine:
 
     def __init__(self, graph: Graph, backend: Backend, chunk: int) -> None:
         program = backend.compile(graph)
-        limit = max(int(backend.free_memory() * _CACHE_SHARE) // graph.page_bytes, 1)
-        keep = min(IDLE_CACHE_BYTES // graph.page_bytes, limit // 4)
-        self._scheduler: Scheduler | None = Scheduler(program, PagePool(limit, keep, program.copy_page), chunk)
+
+        def room() -> int:
+            return max(backend.free_memory() - _SPARE_BYTES, 0) // graph.page_bytes
+
+        pages = PagePool(room, min(IDLE_CACHE_BYTES // graph.page_bytes, room() // 4), program.copy_page)
+        self._scheduler: Scheduler | None = Scheduler(program, pages, chunk)
+        self._process = os.getpid()
         self._lock = threading.Lock()
         self._arrivals: list[Task] = []
         self._thread: threading.Thread | None = None
+        _engines.add(self)
 
     def submit(self, tasks: Sequence[Task]) -> None:
+        if self._process != os.getpid():
+            if self._arrivals or (self._scheduler and not self._scheduler.idle):
+                raise Error("This process was forked while the model was working. Load the model after forking.")
+            self._process, self._lock, self._thread = os.getpid(), threading.Lock(), None
         with self._lock:
-            if not self._scheduler:
+            if not (scheduler := self._scheduler):
                 raise _closed()
             self._arrivals += tasks
-            if not (self._thread and self._thread.is_alive()):
-                self._thread = threading.Thread(target=self._work, args=[self._scheduler], name="ferrule", daemon=True)
+            if not self._thread:
+                self._thread = threading.Thread(target=self._work, args=[scheduler], name="ferrule", daemon=True)
                 self._thread.start()
 
     def run(self, tasks: Sequence[Task]) -> None:
@@ -47,10 +59,12 @@ class Engine:
 
     def close(self) -> None:
         """Fail what is unfinished, and give the memory back."""
-        with self._lock:
-            self._scheduler, thread = None, self._thread
-        if thread and thread is not threading.current_thread():
-            thread.join()
+        self._scheduler = None
+        if self._process == os.getpid():
+            with self._lock:
+                thread = self._thread
+            if thread:
+                thread.join()
 
     def _work(self, scheduler: Scheduler) -> None:
         while True:
@@ -67,6 +81,16 @@ class Engine:
                 scheduler.step()
             except Exception as error:  # raised again in each thread that waits
                 scheduler.abandon(error)
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """No kernel may be running while the interpreter takes its memory apart."""
+    for engine in list(_engines):
+        engine.close()
 
 
 def _closed() -> Error:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import queue
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from ferrule.base.errors import Error
 from ferrule.runtime.options import Options
 from ferrule.runtime.sampling import Sampler
 from ferrule.runtime.speculation import Lookup
@@ -15,7 +17,9 @@ from ferrule.runtime.task import Logits, Task
 from ferrule.text.stream import TextStream
 from ferrule.text.tokenizer import Tokenizer
 
-# "stop": the model ended its turn, or a stop string came. "length": `max_tokens` or the context ran out.
+_log = logging.getLogger(__name__)
+
+# "stop": the model ended its turn, or a stop string came. "length": `max_tokens`, the context or memory ran out.
 FinishReason = Literal["stop", "length"]
 
 
@@ -84,13 +88,24 @@ class Generation(Task):
         self._first_token = self._first_token or time.perf_counter()
         if self._lookup:
             self._lookup.note(len(draft), len(self.tokens) - before)
-        if not self._reason:
+        if self._reason:
+            self._finish(text, self.tokens[before:], self._reason)
+        else:
             self._pieces.put(Piece(text, self.tokens[before:]))
-            return
+
+    def out_of_memory(self) -> Error | None:
+        if len(self.tokens) == self._prompt_length:
+            return super().out_of_memory()
+        _log.warning("A reply was cut short at %d tokens of context, because memory ran out.", len(self.tokens))
+        self._finish("", [], "length")
+        return None
+
+    def _finish(self, text: str, tokens: list[int], reason: FinishReason) -> None:
+        assert self._first_token
         text += self._text.flush()
         seconds = self._first_token - self._started, time.perf_counter() - self._first_token
         usage = Usage(self._prompt_length, len(self.tokens) - self._prompt_length, self.cached or 0, *seconds)
-        self._pieces.put(Piece(text, self.tokens[before:], "stop" if self._text.stopped else self._reason, usage))
+        self._pieces.put(Piece(text, tokens, "stop" if self._text.stopped else reason, usage))
 
     def _add(self, token: int) -> str:
         if token in self._stop_ids:

@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
 from typing import Any, TypedDict
 
-from ferrule.base.errors import Error, unknown_name
+from ferrule.base.errors import Error, real_number, unknown_name, whole_number
 
 
-class OptionNames(TypedDict, total=False):
-    """The keywords of `LLM.generate` and its relatives, for type checkers."""
+class SamplerNames(TypedDict, total=False):
+    """The keywords of `LLM.generate` and its relatives, for type checkers: these and those below."""
 
-    max_tokens: int | None
-    temperature: float
     top_k: int
     top_p: float
     min_p: float
@@ -24,6 +21,11 @@ class OptionNames(TypedDict, total=False):
     presence_penalty: float
     frequency_penalty: float
     logit_bias: Mapping[int, float] | None
+
+
+class OptionNames(SamplerNames, total=False):
+    max_tokens: int | None
+    temperature: float
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
@@ -49,38 +51,44 @@ class Options:
 
     @staticmethod
     def of(given: Mapping[str, Any], vocabulary: int) -> Options:
-        names = [field.name for field in fields(Options)]
-        for name in given:
-            if name not in names:
+        checked: dict[str, Any] = {}
+        for name, value in given.items():
+            if name in ("max_tokens", "seed") and (value is None or (isinstance(value, int) and value == -1)):
+                checked[name] = None  # -1 is how llama.cpp says it
+            elif name in _LEAST_WHOLE:
+                checked[name] = whole_number(name, value, _LEAST_WHOLE[name])
+            elif name in _RANGES:
+                checked[name] = real_number(name, value, *_RANGES[name])
+            elif name in ("ignore_eos", "speculate") and value not in (True, False):
+                raise Error(f"{name} must be True or False, not {value!r:.40}.")
+            elif name not in (names := [field.name for field in fields(Options)]):
                 raise unknown_name("option", name, names)
-        options = Options(**given)
-        for name, (kind, lowest, highest) in _RANGES.items():
-            if (value := getattr(options, name)) is not None or name not in ("max_tokens", "seed"):
-                check_number(name, value, kind, lowest, highest)
-        if not isinstance(bias := {} if options.logit_bias is None else options.logit_bias, Mapping):
-            raise Error("logit_bias must be a dict from token ids to numbers.")
-        for token, amount in bias.items():
-            check_number("A token id in logit_bias", token, Integral, 0, vocabulary - 1)
-            if amount != -math.inf:
-                check_number(f"logit_bias[{token}], unless it is -inf,", amount, Real, -1e6, 1e6)
-        return options
+            else:
+                checked[name] = (
+                    _checked_bias(value, vocabulary) if name == "logit_bias" and value is not None else value
+                )
+        return Options(**checked)
 
 
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 0, math.inf),
-    "temperature": (Real, 0, 1e6),
-    "top_k": (Integral, 0, math.inf),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "repeat_penalty": (Real, 0.01, 100),
-    "repeat_last_n": (Integral, -1, math.inf),
-    "presence_penalty": (Real, -100, 100),
-    "frequency_penalty": (Real, -100, 100),
-    "seed": (Integral, 0, math.inf),
+_LEAST_WHOLE = {"max_tokens": 0, "top_k": 0, "repeat_last_n": -1, "seed": 0}
+_RANGES = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (0.01, 100),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
 }
 
 
-def check_number(name: str, value: Any, kind: type, lowest: float, highest: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, kind) or not lowest <= value <= highest:  # type: ignore[operator]
-        span = f"of at least {lowest}" if highest == math.inf else f"from {lowest:,.10g} to {highest:,.10g}"
-        raise Error(f"{name} must be a {'whole ' if kind is Integral else ''}number {span}, not {value!r:.40}.")
+def _checked_bias(bias: Any, vocabulary: int) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise Error("logit_bias must be a dict from token ids to numbers.")
+    return {
+        whole_number("A token id in logit_bias", token, 0, vocabulary - 1): (
+            amount
+            if amount == -math.inf
+            else real_number(f"logit_bias[{token}], unless it is -inf,", amount, -1e6, 1e6)
+        )
+        for token, amount in bias.items()
+    }

@@ -39,15 +39,19 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class PagePool:
-    """At most `limit` pages exist. Those of ended sequences are kept until more than `keep` of them are idle."""
+    """`room` tells how many more pages fit now. Those of ended sequences are kept until more than `keep` are idle."""
 
-    def __init__(self, limit: int, keep: int, copy: Callable[[int, int], None]) -> None:
-        self.limit = limit
+    def __init__(self, room: Callable[[], int], keep: int, copy: Callable[[int, int], None]) -> None:
         self.created = 0
-        self._keep, self._copy = keep, copy
+        self._room, self._keep, self._copy = room, keep, copy
         self._root = Page(-1)
         self._idle: OrderedDict[Page, None] = OrderedDict()  # longest idle first, and a child before its parent
         self._blank: list[int] = []
+
+    def could_hold(self, tokens: int) -> bool:
+        """If no other sequence needed any page."""
+        missing = -(-tokens // PAGE_TOKENS) - self.created
+        return missing <= 0 or missing <= self._room()
 
     def resume(self, tokens: Sequence[int]) -> History:
         """A history that holds as long a prefix of `tokens` as is known."""
@@ -127,11 +131,11 @@ class PagePool:
     def _new_page(self) -> Page | None:
         if self._blank:
             return Page(self._blank.pop())
-        if self._idle and (len(self._idle) > self._keep or self.created == self.limit):
+        if self._idle and (len(self._idle) > self._keep or not self._room()):
             oldest, _ = self._idle.popitem(last=False)
             self._detach(oldest)
             return Page(oldest.number)
-        if self.created == self.limit:
+        if not self._room():
             return None
         self.created += 1
         return Page(self.created - 1)

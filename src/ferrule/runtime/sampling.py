@@ -18,7 +18,7 @@ class Sampler:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._random = random.Random(None if options.seed is None else int(options.seed))
+        self._random = random.Random(options.seed)
         self._counts: Counter[int] = Counter()
         bias = options.logit_bias or {}
         self._biased, self._bias = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)

@@ -8,7 +8,6 @@ import numpy as np
 from ferrule.backends.protocol import Program
 from ferrule.base.errors import Error
 from ferrule.graph.batch import Batch, Run
-from ferrule.graph.ops import PAGE_TOKENS
 from ferrule.layers.vocabulary import TOKENS
 from ferrule.runtime.pages import History, PagePool, common_length
 from ferrule.runtime.task import Logits, Task
@@ -69,8 +68,7 @@ class Scheduler:
                 shares.append(share)
                 room -= share.run.rows
             elif len(self._running) == 1:
-                fitting = self._pages.limit * PAGE_TOKENS
-                self._end(task, Error(f"Out of memory: the cache for only {fitting:,} tokens fits beside this model."))
+                self._end(task, task.out_of_memory())
             else:
                 newest, history = self._running.popitem()
                 self._pages.release(history, newest.tokens)
@@ -79,8 +77,8 @@ class Scheduler:
         return shares
 
     def _admit(self) -> bool:
-        while self._waiting and self._waiting[0].cancelled:
-            self._waiting.popleft().end()
+        while self._waiting and ((task := self._waiting[0]).cancelled or not self._pages.could_hold(len(task.tokens))):
+            self._waiting.popleft().end(None if task.cancelled else task.out_of_memory())
         if not self._waiting or len(self._running) == MOST_RUNNING:
             return False
         task = self._waiting.popleft()

@@ -33,6 +33,10 @@ class Task:
         """Take the logits from `next_output` on, those after each token of the draft included."""
         raise NotImplementedError
 
+    def out_of_memory(self) -> Error | None:
+        """The cache cannot grow to hold its tokens. Returns the error to end with, if that is a failure."""
+        return Error(f"Out of memory: the cache for {len(self.tokens):,} tokens does not fit beside this model.")
+
     def end(self, error: BaseException | None = None) -> None:
         self.error = error
         self.ended.set()

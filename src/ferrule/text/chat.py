@@ -20,6 +20,7 @@ MAX_SECONDS = 30.0
 
 # Rare ideographs: printable, caseless and not white space, so a template's string operations leave them alone.
 _STAND_INS = range(0x20000, 0x2A6D7)
+_MARK = "qzxmessage"
 _ESCAPED_PAIR = re.compile(r"\\(ud8\w\w)\\{1,2}(ud\w\w\w)")
 
 
@@ -58,6 +59,7 @@ class ChatTemplate:
         disguise = _Disguise(self._tokenizer.controls, self._source, plain)
         shown = [map_strings(message, disguise.apply) for message in plain]
         parts = self._render(shown)
+        self._check_none_dropped(shown)
 
         # A template may look for a control token in a message, say to cut out old reasoning. It gets to see the
         # true text of a role's messages if it then writes the same control tokens, so that none came from a quote.
@@ -71,6 +73,28 @@ class ChatTemplate:
         if not ids:
             raise Error("The model's chat template made an empty prompt of these messages.")
         return ids
+
+    def _check_none_dropped(self, messages: list[dict[str, Any]]) -> None:
+        """Many templates pass silently over a role that they do not know."""
+        marks = {
+            i: f"{_MARK}{i}{_MARK}" for i, each in enumerate(messages) if each["role"] not in ("user", "assistant")
+        }
+        if not marks:
+            return
+        marked = [each | {"content": each["content"] + marks.get(i, "")} for i, each in enumerate(messages)]
+        text = "".join(part for part in self._render(marked) if isinstance(part, str))
+        shown = set(map(int, re.findall(rf"{_MARK}(\d+){_MARK}", text)))
+        index = min(marks.keys() - shown, default=None)
+        if index is not None and self._makes_no_difference(messages, index):  # a template may also shorten a message
+            raise Error(
+                f"The model's chat template would leave out messages[{index}], a {messages[index]['role']} message. "
+                "Put its text in a user message."
+            )
+
+    def _makes_no_difference(self, messages: list[dict[str, Any]], index: int) -> bool:
+        with contextlib.suppress(Error):
+            return self._render(messages[:index] + messages[index + 1 :]) == self._render(messages)
+        return False
 
     def _render(self, messages: list[dict[str, Any]]) -> list[Part]:
         seconds = min(BASE_SECONDS + SECONDS_A_MESSAGE * len(messages), MAX_SECONDS)

@@ -20,9 +20,11 @@ from ferrule.jit import Floats, Index, Longs, Pointer, Value, Variable, f32, i32
 
 SPAN = 4 * PAGE_TOKENS
 TILE_QUERIES = 48  # the most in an item, unless a single row has more
+PAGE_SLACK = 64  # bytes: the last row of values is read in whole vectors
+MOST_GROUP_FLOATS = 1 << 18  # in the queries and results of one cache head, which have to fit a thread's scratch
 _VECTORS = 4  # of sums that each query keeps in registers
 _NO_SCORE = -3e38  # finite, so that the difference of two is not NaN
-_PADDING = 16  # rows of values are stored in whole vectors of any target
+_PADDING = 16  # a partial result is stored in whole vectors of any target
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,18 @@ class Geometry:
     value_width: int
 
     @property
-    def value_stride(self) -> int:
+    def mix_floats(self) -> int:
         return jit.ceil_div(self.value_width, _PADDING) * _PADDING
 
     @property
     def head_halves(self) -> int:
         """The size of one head's part of a page."""
-        return PAGE_TOKENS * (self.key_width + self.value_stride)
+        return PAGE_TOKENS * (self.key_width + self.value_width)
 
     @property
     def partial_floats(self) -> int:
         """A partial result is the mix, then the greatest score and the sum of shares."""
-        return self.value_stride + _PADDING
+        return self.mix_floats + _PADDING
 
 
 class Tile(NamedTuple):
@@ -98,13 +100,14 @@ def store(item: Value, tiles: Longs, tile_count: Value, layer: Value, k: Floats,
     with jit.loop(head.tile.rows) as row:
         position, source = head.tile.position + row, (head.tile.first_row + row) * shape.cache_heads + head.index
         keys = head.keys(position) + position % PAGE_TOKENS
-        values = head.values(position) + position % PAGE_TOKENS * shape.value_stride
+        values = head.values(position) + position % PAGE_TOKENS * shape.value_width
         for start, count in jit.vectors(shape.key_width, target.lanes):
             halves = target.to_half((k + source * shape.key_width + start).load(target.lanes, count))
             for lane in range(count):
                 keys[(start + lane) * PAGE_TOKENS] = halves[lane]
         for start, count in jit.vectors(shape.value_width, target.lanes):
-            (values + start).store(target.to_half((v + source * shape.value_width + start).load(target.lanes, count)))
+            halves = target.to_half((v + source * shape.value_width + start).load(target.lanes, count))
+            (values + start).store(halves, count)
 
 
 def _multiply(factors: list[Pointer], halves: Pointer, stride: int, steps: Index, sums: list[list[Variable]]) -> None:
@@ -160,14 +163,22 @@ def _span(head: _Head, queries: Pointer, first: Value, start: Value, partials: P
         _multiply(factors, keys, PAGE_TOKENS, shape.key_width, sums)
         _store_sums(sums, score_rows, offset)
     with jit.loop(tall) as query:
-        summary = partials + query * shape.partial_floats + shape.value_stride
+        summary = partials + query * shape.partial_floats + shape.mix_floats
         summary[0], summary[1] = _to_shares(scores + query * SPAN, head.seen(first + query) - start, length)
+    shared = jit.clamp(head.seen(first) - start, 0, SPAN)
     for channel, count in jit.vectors(shape.value_width, _VECTORS * lanes):
         sums = _zeros(tall, jit.ceil_div(count, lanes))
-        with jit.loop(length, step=PAGE_TOKENS) as offset:
-            values, steps = head.values(start + offset) + channel, jit.minimum(length - offset, PAGE_TOKENS)
-            _multiply([row + offset for row in score_rows], values, shape.value_stride, steps, sums)
+        with jit.loop(shared, step=PAGE_TOKENS) as offset:
+            values, steps = head.values(start + offset) + channel, jit.minimum(shared - offset, PAGE_TOKENS)
+            _multiply([row + offset for row in score_rows], values, shape.value_width, steps, sums)
         _store_sums(sums, [partials + query * shape.partial_floats for query in range(tall)], channel)
+    # Each query goes on alone: a share of 0 would not keep out a later token's value if that is infinite.
+    with jit.loop(tall, start=1) as query:
+        with jit.loop(jit.minimum(head.seen(first + query) - start, SPAN), start=shared) as offset:
+            values = head.values(start + offset) + offset % PAGE_TOKENS * shape.value_width
+            for channel, _ in _channels(shape):
+                mix, loaded = partials + query * shape.partial_floats + channel, (values + channel).load(lanes)
+                mix.store(jit.fma(jit.target().from_half(loaded), scores[query * SPAN + offset], mix.load(lanes)))
 
 
 def _channels(shape: Geometry) -> Iterator[tuple[Index, int]]:
@@ -177,11 +188,11 @@ def _channels(shape: Geometry) -> Iterator[tuple[Index, int]]:
 def _clear(total: Pointer, shape: Geometry) -> None:
     for channel, _ in _channels(shape):
         (total + channel).store(f32(0, jit.target().lanes))
-    total[shape.value_stride], total[shape.value_stride + 1] = _NO_SCORE, 0
+    total[shape.mix_floats], total[shape.mix_floats + 1] = _NO_SCORE, 0
 
 
 def _merge(total: Pointer, partial: Pointer, shape: Geometry) -> None:
-    lanes, peak_at = jit.target().lanes, shape.value_stride
+    lanes, peak_at = jit.target().lanes, shape.mix_floats
     peak = jit.maximum(total[peak_at], partial[peak_at])
     old, new = jit.exp(total[peak_at] - peak), jit.exp(partial[peak_at] - peak)
     total[peak_at], total[peak_at + 1] = peak, jit.fma(partial[peak_at + 1], new, total[peak_at + 1] * old)
@@ -190,7 +201,7 @@ def _merge(total: Pointer, partial: Pointer, shape: Geometry) -> None:
 
 
 def _finish(total: Pointer, out: Pointer, shape: Geometry) -> None:
-    inverse = 1 / total[shape.value_stride + 1]
+    inverse = 1 / total[shape.mix_floats + 1]
     for channel, count in _channels(shape):
         (out + channel).store((total + channel).load(jit.target().lanes) * inverse, count)
 

@@ -1,11 +1,12 @@
 """The CPU back end."""
 
+from ferrule.backends.cpu.attention import MOST_GROUP_FLOATS
 from ferrule.backends.cpu.program import CpuProgram
 from ferrule.base.machine import free_memory, thread_count
 from ferrule.formats.reals import REAL_TYPES
 from ferrule.graph import ops
 from ferrule.graph.nodes import Graph, Tensor
-from ferrule.jit import Target, default_target, shared_pool
+from ferrule.jit import Target, default_target
 
 
 class CpuBackend:
@@ -19,10 +20,13 @@ class CpuBackend:
         match node.op:
             case ops.MatMul(weight) | ops.Gather(weight) if not (weight.type.quantized or weight.type in REAL_TYPES):
                 return f"{weight.name} is stored as {weight.type.name}, which is not a type for weights"
+            case ops.Attention(cache):
+                if (floats := node.shape[0] // cache.heads * (cache.key_width + cache.value_width)) > MOST_GROUP_FLOATS:
+                    return f"a key head's queries span {floats:,} values, and the limit is {MOST_GROUP_FLOATS:,}"
         return None
 
     def free_memory(self) -> int:
         return free_memory()
 
     def compile(self, graph: Graph) -> CpuProgram:
-        return CpuProgram(graph, self.target, shared_pool(self.threads))
+        return CpuProgram(graph, self.target, self.threads)

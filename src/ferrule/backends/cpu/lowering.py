@@ -145,7 +145,7 @@ class Lowering:
     def _attention(self, op: ops.Attention, heads: int, y: Buffer, q: Buffer, k: Buffer, v: Buffer) -> None:
         cache, target, layer = op.cache, self._target, self.page_bytes
         shape = attention.Geometry(cache.heads, heads // cache.heads, cache.key_width, cache.value_width)
-        self.page_bytes += 2 * cache.heads * shape.head_halves
+        self.page_bytes += cache.page_bytes
         self.largest_group = max(self.largest_group, shape.group)
         tallest = 6 if target.registers >= 32 else 3
         for_one_row = ceil_div(shape.group, ceil_div(shape.group, tallest))

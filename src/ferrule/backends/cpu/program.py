@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backends.cpu.attention import SPAN, TILE_QUERIES
+from ferrule.backends.cpu.attention import PAGE_SLACK, SPAN, TILE_QUERIES
 from ferrule.backends.cpu.lowering import Lowering
 from ferrule.backends.cpu.matmul.panels import Panels
 from ferrule.backends.cpu.steps import Buffer, Frame, Sizes, Step, in_stages
@@ -17,7 +17,7 @@ from ferrule.graph.batch import Batch
 from ferrule.graph.memory import Lifetime, plan_memory
 from ferrule.graph.nodes import Graph, Inputs
 from ferrule.graph.ops import Axis
-from ferrule.jit import CACHE_LINE, Pool, Schedule, Target, ceil_div
+from ferrule.jit import CACHE_LINE, Schedule, Target, ceil_div, shared_pool
 
 _SPARE_ROWS = 32  # rounded activations fill their last tile
 _KEPT_SCHEDULES = 64
@@ -30,15 +30,15 @@ class _Prepared(NamedTuple):
 
 
 class CpuProgram:
-    def __init__(self, graph: Graph, target: Target, pool: Pool) -> None:
-        self._graph, self._pool = graph, pool
+    def __init__(self, graph: Graph, target: Target, threads: int) -> None:
+        self._graph, self._threads = graph, threads
         self._lowered = Lowering(graph, target)
         self._stages = in_stages(self._lowered.steps)
         matrices = [
             [each for step in stage for each in step.reads if not isinstance(each, Buffer)] for stage in self._stages
         ]
         tables = [[node.op.weight] for node in graph.nodes if isinstance(node.op, ops.Gather)]
-        self._panels = Panels(matrices + tables, target, pool)
+        self._panels = Panels(matrices + tables, target, shared_pool(threads))
         kept = self._panels.tables | self._lowered.vectors
         self._fixed = {place: array.ctypes.data for place, array in kept.items()}
         self._given = [self._lowered.tiles, *self._lowered.feeds]
@@ -77,7 +77,7 @@ class CpuProgram:
         contents = [tiles, *(feed(batch, inputs) for feed in self._lowered.feeds.values())]
         for buffer, content in zip(self._given, contents, strict=True):
             views[buffer][: content.nbytes] = content.ravel().view(np.uint8)
-        self._pool.run(schedule)
+        shared_pool(self._threads).run(schedule)  # looked up each time, since a forked process needs its own
         return views[self._lowered.result].view(np.float32).reshape(-1, *self._graph.result.shape).copy()
 
     def copy_page(self, source: int, destination: int) -> None:
@@ -86,7 +86,7 @@ class CpuProgram:
 
     def _reserve(self, page: int) -> None:
         while len(self._pages) <= page:
-            self._pages.append(allocate(self._lowered.page_bytes, huge_pages=True))
+            self._pages.append(allocate(self._lowered.page_bytes + PAGE_SLACK, huge_pages=True))
             self._page_addresses.append(self._pages[-1].ctypes.data)
 
     def _tiles(self, batch: Batch, pages: int) -> NDArray[np.int64]:
@@ -101,9 +101,7 @@ class CpuProgram:
 
     def _sizes(self, batch: Batch, tiles: int) -> Sizes:
         rows, spans = batch.length(Axis.ROWS), max(run.position for run in batch.runs) // SPAN + 1
-        split = (
-            rows == len(batch.runs) and spans > 1 and rows * self._fewest_heads < _ITEMS_A_THREAD * self._pool.threads
-        )
+        split = rows == len(batch.runs) and spans > 1 and rows * self._fewest_heads < _ITEMS_A_THREAD * self._threads
         return Sizes(rows, batch.length(Axis.OUTPUTS), tiles, spans if split else 0)
 
     def _prepare(self, sizes: Sizes) -> _Prepared:
@@ -124,9 +122,7 @@ class CpuProgram:
             self._prepared.clear()
             self._arena = allocate(needed + needed // 4, huge_pages=True)
         base = self._arena.ctypes.data
-        frame = Frame(
-            sizes, self._pool.threads, self._fixed | {buffer: base + offset for buffer, offset in offsets.items()}
-        )
+        frame = Frame(sizes, self._threads, self._fixed | {buffer: base + offset for buffer, offset in offsets.items()})
         views = {
             buffer: self._arena[offsets[buffer] :][: sizes.length(buffer.axis) * buffer.row_bytes]
             for buffer in (*self._given, self._lowered.result)

@@ -14,7 +14,7 @@ def _both_sides(first: float, last: float, count: int) -> list[float]:
 
 
 EFFORTS = {
-    "Q1_0": Effort([1.0], polish=0),
+    "Q1_0": Effort([1.0], polish=0, stress=0),
     "Q2_0": Effort([-1.0, *_both_sides(0.8, 1.8, 6)], polish=2),
     "Q4_0": Effort(_both_sides(0.85, 1.17, 14)),
     "Q4_1": Effort([1.0, *_between(0.9, 1.14, 16)], polish=3),
@@ -22,8 +22,8 @@ EFFORTS = {
     "Q5_1": Effort([1.0, *_between(0.94, 1.06, 18)], polish=3),
     "Q8_0": Effort([1.0, *_between(0.97, 0.995, 4)], polish=0, code_limit=127),  # some programs cannot negate -128
     "Q2_K": Effort([1.0, *_between(0.8, 1.6, 12)], polish=2, rounds=2),
-    "Q3_K": Effort(_both_sides(0.75, 1.3, 10)),
-    "Q4_K": Effort([1.0, *_between(0.9, 1.14, 14)], polish=2),
+    "Q3_K": Effort(_both_sides(0.75, 1.3, 8)),
+    "Q4_K": Effort([1.0, *_between(0.9, 1.14, 14)], polish=2, rounds=2),
     "Q5_K": Effort([1.0, *_between(0.94, 1.06, 16)], polish=2),
     "Q6_K": Effort([1.0, *_between(0.9, 1.03, 18)], polish=0),
     "TQ1_0": Effort([1.0, 2.0, 3.0], polish=3),
@@ -36,7 +36,7 @@ EFFORTS = {
     "IQ3_S": Effort(_between(0.75, 1.25, 7)),
     "IQ2_XXS": Effort(_between(0.8, 1.4, 4)),
     "IQ2_XS": Effort(_between(0.7, 1.3, 4)),
-    "IQ2_S": Effort(_between(0.7, 1.3, 4)),
+    "IQ2_S": Effort(_between(0.8, 1.2, 3), polish=0),
     "IQ1_S": Effort([2.0], polish=0),
     "IQ1_M": Effort([1.6], polish=0),
 }

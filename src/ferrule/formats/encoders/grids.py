@@ -1,7 +1,7 @@
 """Rounding four or eight weights at once, to the best point of a grid.
 
 The search is exact. A point's error is the sum of those of its two halves, and far fewer halves occur than points, so
-each half is costed once and each point takes a single comparison.
+each half is costed once. For each second half, all that remains is to find the cheapest first half that goes with it.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ferrule import jit
 from ferrule.formats.encoders.lanes import Vectors
@@ -17,8 +18,23 @@ from ferrule.formats.encoders.rounding import Fit, Line, Rounder, SubBlock, Tall
 from ferrule.formats.terms import Arithmetic, Lookup, Signed, Term
 from ferrule.jit import Index, Value, Variable, f32, i32, i64
 
-_TOGETHER = 8  # points with the same second half that one turn of the loop compares
+_TOGETHER = 4  # partners of one second half that one turn of the loop compares
+_WORTH_A_MERGE = 4
 _TAG_BITS = 7  # a half's number rides in the lowest bits of its cost
+
+
+def _merge_common_pairs(sets: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Given [set, member], make each pair that many sets hold into one new member, whose cost is the lesser."""
+    merges = []
+    while True:
+        together = np.triu(sets.T.astype(np.float32) @ sets, 1)
+        if together.max() < _WORTH_A_MERGE:
+            return np.array(merges, np.int64), sets
+        pair = list(np.unravel_index(together.argmax(), together.shape))
+        holders = sets[:, pair].all(axis=1)
+        sets = np.column_stack([sets, holders])
+        sets[np.ix_(holders, pair)] = False
+        merges.append(pair)
 
 
 class Grid:
@@ -33,13 +49,16 @@ class Grid:
         first, second = (ranks.reshape(len(points), 2, -1) @ len(self._levels) ** np.arange(self.width // 2)).T
         self._point_of = np.zeros((self._halves, 1 << _TAG_BITS), np.int32)
         self._point_of[second, first] = np.arange(len(points))
-        turns = []
-        for half in np.unique(second):
-            partners = first[second == half]
-            padded = np.resize(partners, (-(-len(partners) // _TOGETHER), _TOGETHER))
-            turns += [[half, *some] for some in padded]
+        partners = np.zeros((self._halves, self._halves), bool)
+        partners[second, first] = True
+        self._merges, partners = _merge_common_pairs(partners)
+        turns = [
+            [half, *some]
+            for half, row in enumerate(partners)
+            for some in np.resize(np.flatnonzero(row), (-(-row.sum() // _TOGETHER), _TOGETHER))
+        ]
         self._turns = np.array(turns, np.int32)
-        self._costs = [Vectors.new(f32, self._halves) for _ in range(2)]
+        self._costs = [Vectors.new(f32, count) for count in reversed(partners.shape)]
 
     def nearest(self, x: list[Value], importance: list[Value]) -> tuple[Value, list[Value]]:
         """The number and the values of the point with the least weighted squared distance from `x`."""
@@ -48,11 +67,12 @@ class Grid:
             costs = [f32(1e-20, lanes)]  # so that no tagged cost is subnormal
             for i in range(side * self.width // 2, (side + 1) * self.width // 2):
                 gaps = [x[i] - level for level in self._levels.tolist()]
-                costs = [
-                    jit.fma(weighted, gap, cost) for gap in gaps for weighted in [gap * importance[i]] for cost in costs
-                ]
+                costs = [jit.fma(gap * importance[i], gap, cost) for gap in gaps for cost in costs]
             for half, cost in enumerate(costs):
                 stored[half] = cost if side else (cost.view(i32) & ~tag_mask | half).view(f32)
+        with jit.loop(len(self._merges)) as merge:
+            pair = jit.table(self._merges) + 2 * merge
+            self._costs[0][self._halves + merge] = jit.minimum(self._costs[0][pair[0]], self._costs[0][pair[1]])
 
         least = Variable(f32(float("inf"), lanes))
         best_first, best_second = Variable(i32(0, lanes)), Variable(i32(0, lanes))

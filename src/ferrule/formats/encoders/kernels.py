@@ -62,6 +62,23 @@ def _store_blocks(words: list[Value], out: Pointer, size: int, count: Value) -> 
         (out + block * size).store((blocks + block * len(padded)).cast(u8).load(size))
 
 
+def _weigh(importance: Vectors, x: Vectors, size: int, stress: float, measured: Value) -> None:
+    """Turn each column's importance into the weight of each error.
+
+    Least squares alone clips and shrinks the large weights, and that harms a model more than their share of the error
+    suggests. So they count for more, though less so where importance was measured.
+    """
+    greatest, squares = (Variable(f32(0, jit.target().lanes)) for _ in range(2))
+    with jit.loop(size) as i:
+        greatest.value = jit.maximum(importance[i], greatest.value)
+        squares.value = jit.fma(x[i], x[i], squares.value)
+    normalizer, by_square = ratio(1.0, greatest.value), ratio(stress * size, squares.value)
+    with jit.loop(size) as i:
+        boost = jit.fma(x[i] * by_square, x[i], 1)
+        share = jit.maximum(importance[i] * normalizer, _LEAST_IMPORTANCE)
+        importance[i] = share * jit.select(measured > 0, jit.sqrt(boost), boost)
+
+
 @jit.kernel
 def encode_blocks(
     item: Value,
@@ -71,6 +88,7 @@ def encode_blocks(
     weights: Value,
     importance: Floats,
     row_length: Value,
+    has_importance: Value,
     *,
     source: TensorType,
     kind: TensorType,
@@ -85,14 +103,11 @@ def encode_blocks(
         values = _one_block_a_lane(size, lambda lane, i: load_reals(x, source, starts[lane] + i))
         emphasis = _one_block_a_lane(size, lambda lane, i: (columns[lane] + i).load(lanes))
 
-        check, greatest = Variable(f32(0, lanes)), Variable(f32(0, lanes))
+        check = Variable(f32(0, lanes))
         with jit.loop(size) as i:
             check.value += values[i] * 0
-            greatest.value = jit.maximum(emphasis[i], greatest.value)
         _report(faults, NOT_FINITE, is_finite(check.value))
-        normalizer = ratio(1.0, greatest.value)
-        with jit.loop(size) as i:
-            emphasis[i] = jit.maximum(emphasis[i] * normalizer, _LEAST_IMPORTANCE)
+        _weigh(emphasis, values, size, effort.stress, has_importance)
 
         rounder = grid_rounder(code) or ScalarRounder(levels_of(code, effort.code_limit), bool(format.weight.offset))
         packer = Packer(format)

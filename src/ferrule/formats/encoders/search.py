@@ -33,6 +33,7 @@ class Effort:
     neighbours: int = 1  # sub-scales tried on each side of the ideal one
     rounds: int = 1  # of choosing sub-scales and refitting the block's scale
     code_limit: int | None = None
+    stress: float = 0.5  # how much more a weight of the usual size counts than a zero
 
 
 class Best:

@@ -10,7 +10,7 @@ from ferrule.layers.attention import Heads, rope_frequencies, self_attention
 from ferrule.layers.basic import gated_feed_forward, rms_norm
 from ferrule.layers.vocabulary import embed, logits
 from ferrule.layers.weights import Settings, Weights
-from ferrule.models.checkpoint import Config, LazyTensor, renamed, setting
+from ferrule.models.checkpoint import Config, LazyTensor, renamed, require, setting
 from ferrule.models.family import Family
 from ferrule.models.rope_import import interleave_pairs, rope_settings, rope_tensors
 
@@ -54,8 +54,8 @@ def _head_width(config: Config) -> int:
 
 
 def checkpoint_settings(config: Config) -> dict[str, Any]:
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise Error(f"The checkpoint's activation is {config['hidden_act']!r}, but a llama file always means SiLU.")
+    require(config, "hidden_act", "silu", "swish")
+    require(config, "is_causal", True)
     heads = setting(config, "num_attention_heads", int)
     return {
         "block_count": setting(config, "num_hidden_layers", int),
@@ -67,7 +67,6 @@ def checkpoint_settings(config: Config) -> dict[str, Any]:
         "attention.key_length": _head_width(config),
         "attention.value_length": _head_width(config),
         "attention.layer_norm_rms_epsilon": setting(config, "rms_norm_eps", float, 1e-6),
-        "vocab_size": setting(config, "vocab_size", int),
         **rope_settings(config, _head_width(config)),
     }
 
