@@ -70,7 +70,11 @@ def _from_checkpoint(folder: Path, title: str) -> Source:
 
     config = checkpoint.read_config(folder)
     family = family_for_checkpoint(config)
-    metadata = {"general.architecture": family.architecture, "general.type": "model", "general.name": title}
+    metadata: dict[str, Any] = {
+        "general.architecture": family.architecture,
+        "general.type": "model",
+        "general.name": title,
+    }
     metadata |= family.import_metadata(config)
     tensors = family.import_tensors(config, checkpoint.read_tensors(folder))
     if not (embedding := tensors.get("token_embd.weight")) or len(embedding.shape) != 2:

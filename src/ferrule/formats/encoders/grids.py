@@ -25,7 +25,7 @@ _TAG_BITS = 7  # a half's number rides in the lowest bits of its cost
 
 def _merge_common_pairs(sets: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """Given [set, member], make each pair that many sets hold into one new member, whose cost is the lesser."""
-    merges = []
+    merges: list[list[np.intp]] = []
     while True:
         together = np.triu(sets.T.astype(np.float32) @ sets, 1)
         if together.max() < _WORTH_A_MERGE:
