@@ -22,7 +22,7 @@ ggml = ctypes.CDLL(str(next(args.peer.glob("*ggml-base.*"))))
 ggml.ggml_quantize_chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
 with ferrule.gguf.open(args.model) as file:
     columns = list(read_importance(args.imatrix).columns.items())[::3][:12]
-    samples = [(file.tensors[name].numpy()[100:116].copy(), importance[0]) for name, importance in columns]
+    samples = [(file.tensors[name].numpy()[100:116].copy(), importance.ravel()) for name, importance in columns]
 
 
 def ours(kind, x, importance):

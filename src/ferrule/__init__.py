@@ -8,15 +8,19 @@ from ferrule.base.version import __version__
 
 if TYPE_CHECKING:
     from ferrule import gguf
+    from ferrule.api.codec import Codec
     from ferrule.api.llm import LLM
+    from ferrule.audio.codes import Codes
     from ferrule.formats.decode import dequantize
     from ferrule.formats.encode import quantize
     from ferrule.runtime.generation import Piece, Reply, Usage
 
-__all__ = ["LLM", "Error", "Piece", "Reply", "Usage", "__version__", "dequantize", "gguf", "quantize"]
+__all__ = ["LLM", "Codec", "Codes", "Error", "Piece", "Reply", "Usage", "__version__", "dequantize", "gguf", "quantize"]
 
 _HOMES = {
     "LLM": "api.llm",
+    "Codec": "api.codec",
+    "Codes": "audio.codes",
     "Piece": "runtime.generation",
     "Reply": "runtime.generation",
     "Usage": "runtime.generation",

@@ -24,7 +24,7 @@ def test_map(backend, shape):
 
 @pytest.mark.parametrize("shape", [(1,), (5, 7), (577,)])
 def test_norm(backend, shape):
-    result = build.rms_norm(build.floats("x", *shape), build.parameter(vector(shape[-1]), shape[-1]), 1e-3)
+    result = build.norm(build.floats("x", *shape), build.parameter(vector(shape[-1]), shape[-1]), 1e-3)
     x = normal(11, *shape) * np.logspace(-4, 5, 11, dtype=np.float32).reshape(-1, *[1] * len(shape))
     check_against_reference(backend, result, one_run(11), x=x)
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ferrule import gguf
 from ferrule.base.errors import Error, whole_number
 from ferrule.layers.weights import Settings
+from ferrule.models.family import LanguageFamily
 from ferrule.models.registry import family_for_file, language_graph
 from ferrule.runtime.devices import open_devices, place
 from ferrule.runtime.engine import Engine
@@ -54,10 +55,10 @@ class LLM:
         context = None if context is None else whole_number("context", context, 1, LONGEST_CONTEXT)
         self.path = resolve(model)
         with gguf.open(self.path) as file:
-            family_for_file(file)  # an unknown architecture explains more than its unknown tokenizer would
+            family = family_for_file(file, LanguageFamily)
             self.metadata = file.metadata
             self._tokenizer = Tokenizer(file.metadata)
-            trained = Settings(file).count("context_length", context, most=1 << 32)
+            trained = Settings(file, family.architecture).count("context_length", context, most=1 << 32)
             graph = language_graph(file, self._tokenizer.size)
             backend = place(graph, backends)
             self._engine = Engine(graph, backend, chunk)

@@ -14,7 +14,9 @@ def convert(
     type_name: Annotated[
         str | None,
         typer.Option(
-            "--type", metavar="TYPE", help="The file type, such as Q4_K_M. Without it: MODEL's :TYPE, or Q8_0."
+            "--type",
+            metavar="TYPE",
+            help="The file type, such as Q4_K_M. Without it: MODEL's :TYPE, or Q8_0 (F16 for codecs).",
         ),
     ] = None,
     imatrix: Annotated[
@@ -39,14 +41,15 @@ def convert(
     from ferrule.convert.source import open_source
     from ferrule.formats import file_types, tensor_types
     from ferrule.gguf.writer import check_destination
-    from ferrule.store.names import CONVERTED_TYPE, parse
+    from ferrule.store.conversions import usual_type
+    from ferrule.store.names import parse
     from ferrule.store.resolve import original
 
     # Whatever can be refused is refused before a download.
     name = parse(model)
     overrides = [assignment(override, "GLOB=TYPE") for override in tensor_type or ()]
     request = Request(
-        file_types.file_type(type_name or name.tag or CONVERTED_TYPE),
+        file_types.file_type(type_name or name.tag or usual_type(original(name))),
         [(glob, tensor_types.tensor_type(kind)) for glob, kind in overrides],
         read_importance(imatrix) if imatrix else None,
         requantize,

@@ -15,6 +15,7 @@ import typer
 from ferrule.base.errors import Error
 from ferrule.base.version import __version__
 from ferrule.cli.bench import bench
+from ferrule.cli.codec import decode, encode
 from ferrule.cli.compare import compare
 from ferrule.cli.convert import convert
 from ferrule.cli.display import printable
@@ -25,6 +26,8 @@ from ferrule.cli.shards import merge, split
 
 COMMANDS: list[Callable[..., None]] = [
     run,
+    encode,
+    decode,
     convert,
     compare,
     inspect,

@@ -11,10 +11,12 @@ from safetensors import SafetensorError, safe_open
 
 from ferrule.base.errors import Error
 from ferrule.base.files import read_json
+from ferrule.convert.torch_archive import read_archive
 from ferrule.convert.vocabulary import VOCABULARY_FILES
 from ferrule.models.checkpoint import LazyTensor
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+PICKLED = "pytorch_model.bin"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
@@ -44,8 +46,10 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
     if not (folder / INDEX).exists():
+        if (folder / PICKLED).exists():
+            return [folder / PICKLED]
         raise Error(
-            f"{folder} has neither {WEIGHTS} nor {INDEX}. Ferrule reads safetensors only; "
+            f"{folder} has neither {WEIGHTS} nor {INDEX} nor {PICKLED}. "
             "transformers' save_pretrained writes them from other formats."
         )
     paths = [folder / name for name in indexed_names(folder / INDEX)]
@@ -86,6 +90,8 @@ def _lazy(path: Path, name: str, shape: tuple[int, ...], stored_type: str) -> La
 def read_tensors(folder: Path) -> dict[str, LazyTensor]:
     tensors = {}
     for path in weight_files(folder):
+        if path.name == PICKLED:
+            return read_archive(path)
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118  it is not a dict
                 if name in tensors:

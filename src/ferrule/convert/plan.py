@@ -103,13 +103,15 @@ def make_plan(source: Source, request: Request) -> Plan:
     if request.importance and request.importance.columns.keys().isdisjoint(sites):
         raise Error(f"{request.importance.path} covers none of this model's tensors. It is for another model.")
     steps = [_step(source, request, name, sites.get(name)) for name in source.tensors]
-    return Plan(request, steps, _remarks(request, steps, sites))
+    return Plan(request, steps, _remarks(source, request, steps, sites))
 
 
 def _is_matrix(source: Source, name: str) -> bool:
     shape, stored = source.tensors[name].shape, source.stored.get(name)
     if stored and not (stored.type.quantized or stored.type in (*FLOAT_TYPES, _FP8)):
         return False
+    if source.codec_matrices is not None:
+        return name in source.codec_matrices
     return name.endswith("weight") and math.prod(shape[:-1]) > 1 and shape[-1] > 0 and not _KEPT.search(name)
 
 
@@ -148,12 +150,15 @@ def _step(source: Source, request: Request, name: str, site: Site | None) -> Ste
     shape, stored = source.tensors[name].shape, source.stored.get(name)
     if site:
         overridden = (kind for glob, kind in request.overrides if fnmatchcase(name, glob))
-        wanted = next(overridden, request.file_type.tensor_type(site))
+        usual = request.file_type.tensor_type(site)
+        if usual.quantized and source.codec_matrices and not (source.codec_matrices[name] and site.row % 32 == 0):
+            usual = TENSOR_TYPES["F16"]
+        wanted = next(overridden, usual)
         kind = fitted(wanted, site.row)
     else:
         wanted = kind = stored.type if stored else TENSOR_TYPES["F32"]
     # Floats go through the encoder even where their type stays, because it refuses NaN and infinity.
-    if stored and stored.type is kind and (kind not in FLOAT_TYPES or not shape):
+    if stored and (stored.type, stored.shape) == (kind, shape) and (kind not in FLOAT_TYPES or not shape):
         return Step(name, shape, wanted, kind, copied=True)
     if not site or not kind.quantized:
         return Step(name, shape, wanted, kind)
@@ -188,7 +193,7 @@ def _importance(given: Importance | None, name: str, shape: tuple[int, ...]) -> 
     return values.reshape(matrices, row)
 
 
-def _remarks(request: Request, steps: list[Step], sites: dict[str, Site]) -> list[str]:
+def _remarks(source: Source, request: Request, steps: list[Step], sites: dict[str, Site]) -> list[str]:
     fallen = Counter((step.shape[-1], step.wanted, step.type) for step in steps if step.type is not step.wanted)
     remarks = [
         f"{_tensors(count)} fell back from {wanted} to {kind}: rows of {row} do not divide by {wanted.block_size}."
@@ -199,6 +204,8 @@ def _remarks(request: Request, steps: list[Step], sites: dict[str, Site]) -> lis
         remarks.append(f"{request.importance.path} has no data for {_tensors(len(bare))}, such as {bare[0]}.")
     if request.file_type.name == "MXFP4_MOE" and not any(site.in_expert for site in sites.values()):
         remarks.append("MXFP4 is for experts, and this model has none, so its matrices are Q8_0.")
+    if source.left_out:
+        remarks.append(f"{_tensors(source.left_out)} stayed behind: copies, or parts that the codec does not use.")
     return remarks
 
 

@@ -27,6 +27,12 @@ class TensorType:
         return isinstance(self.storage, BlockFormat)
 
     @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of a type that is not quantized."""
+        assert isinstance(self.storage, np.dtype)
+        return self.storage
+
+    @property
     def block_size(self) -> int:
         """Weights a block."""
         return self.storage.weights if isinstance(self.storage, BlockFormat) else 1

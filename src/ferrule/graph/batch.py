@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.graph.ops import PAGE_TOKENS, Axis
+from ferrule.graph.ops import Axis
 
 
 class Run(NamedTuple):
@@ -15,8 +16,11 @@ class Run(NamedTuple):
 
     position: int  # of the first row
     rows: int
-    pages: Sequence[int]  # of the whole sequence so far, these rows included
+    pages: Sequence[int]  # of the sequence from `first_page` on, these rows included
     outputs: int  # how many of the last rows give a result
+    first_page: int = 0  # earlier ones lie behind every attention window
+    slot: int = 0  # holds the sequence's state of fixed size, which starts afresh at position 0
+    padding: Fraction = Fraction(0)  # how many of the rows, perhaps in part, lie past the end of the signal
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Batch:
     def __post_init__(self) -> None:
         for run in self.runs:
             assert run.position >= 0 and run.rows > 0 and 0 <= run.outputs <= run.rows
-            assert len(run.pages) * PAGE_TOKENS >= run.position + run.rows and min(run.pages) >= 0
+            assert run.slot >= 0 and 0 <= run.padding < run.rows and min(run.pages, default=0) >= 0
 
     def length(self, axis: Axis) -> int:
         return sum(run.rows if axis is Axis.ROWS else run.outputs for run in self.runs)

@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ferrule.formats.tensor_types import tensor_type
 from ferrule.graph import ops
 from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor, in_order
-from ferrule.graph.ops import Axis, Weight
+from ferrule.graph.ops import Axis, Weight, Window
 
 
 def floats(name: str, *shape: int) -> Tensor:
@@ -22,7 +23,7 @@ def ids(name: str, limit: int) -> Tensor:
 
 
 def parameter(weight: Weight, width: int) -> Tensor:
-    assert weight.shape in ((width,), (1,))
+    assert len(weight.shape) == 1 and width % weight.shape[0] == 0
     return Tensor(ops.Parameter(weight), (), None, (width,))
 
 
@@ -42,7 +43,7 @@ def elementwise(function: Callable[..., Expression], *inputs: Tensor) -> Tensor:
     assert first.axis and all(
         (x.axis, x.shape) in ((first.axis, first.shape), (None, first.shape[-1:])) for x in inputs
     )
-    expression = function(*(Expression("input", (index,)) for index in range(len(inputs))))
+    expression = function(*(Expression.input(index) for index in range(len(inputs))))
     return Tensor(ops.Map(expression), inputs, first.axis, first.shape)
 
 
@@ -56,9 +57,9 @@ def matmul(x: Tensor, weight: Weight, *, round_activations: bool) -> Tensor:
     return Tensor(ops.MatMul(weight, round_activations), (x,), x.axis, (*x.shape[:-1], outputs))
 
 
-def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+def norm(x: Tensor, gain: Tensor, epsilon: float, *, centred: bool = False) -> Tensor:
     assert x.axis and (gain.axis, gain.shape) == (None, x.shape[-1:])
-    return Tensor(ops.Norm(epsilon), (x, gain), x.axis, x.shape)
+    return Tensor(ops.Norm(epsilon, centred), (x, gain), x.axis, x.shape)
 
 
 def rope(x: Tensor, frequencies: Sequence[float], *, interleaved: bool) -> Tensor:
@@ -66,12 +67,49 @@ def rope(x: Tensor, frequencies: Sequence[float], *, interleaved: bool) -> Tenso
     return Tensor(ops.Rope(tuple(frequencies), interleaved), (x,), x.axis, x.shape)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    window: int | None = None,
+    cache_type: str = "F16",
+    *,
+    causal: bool = True,
+) -> Tensor:
     (heads, width), (cache_heads, key_width), (value_heads, value_width) = q.shape, k.shape, v.shape
     assert q.axis is k.axis is v.axis is Axis.ROWS
-    assert width == key_width and cache_heads == value_heads and heads % cache_heads == 0
-    cache = ops.KeyValueCache(cache_heads, key_width, value_width)
-    return Tensor(ops.Attention(cache, scale), (q, k, v), Axis.ROWS, (heads, value_width))
+    assert width == key_width and cache_heads == value_heads and heads % cache_heads == 0 and (causal or not window)
+    cache = ops.KeyValueCache(cache_heads, key_width, value_width, tensor_type(cache_type))
+    return Tensor(ops.Attention(cache, scale, window, causal), (q, k, v), Axis.ROWS, (heads, value_width))
+
+
+def _windows(x: Tensor, window: Window) -> int:
+    assert x.axis is Axis.ROWS and len(x.shape) == 2 and x.shape[0] % window.stride == 0 and window.after >= 0
+    return x.shape[0] // window.stride
+
+
+def convolve(x: Tensor, weight: Weight, window: Window, *, round_activations: bool) -> Tensor:
+    outputs, inputs = weight.shape
+    assert inputs == window.taps * x.shape[-1]
+    return Tensor(ops.Convolve(weight, round_activations, window), (x,), x.axis, (_windows(x, window), outputs))
+
+
+def filter_channels(x: Tensor, kernel: Weight, window: Window) -> Tensor:
+    (size,) = kernel.shape
+    assert size % (window.taps * x.shape[-1]) == 0
+    return Tensor(ops.Filter(window), (x, parameter(kernel, size)), x.axis, (_windows(x, window), size // window.taps))
+
+
+def clip_norm(x: Tensor, groups: int, epsilon: float) -> Tensor:
+    assert x.axis is Axis.ROWS and len(x.shape) == 2 and x.shape[1] % groups == 0
+    return Tensor(ops.ClipNorm(groups, epsilon), (x,), x.axis, x.shape)
+
+
+def lstm(gates: Tensor, weight: Weight) -> Tensor:
+    steps, width = gates.shape[0], weight.shape[1]
+    assert gates.axis is Axis.ROWS and gates.shape == (steps, 4 * width) and weight.shape[0] == 4 * width
+    return Tensor(ops.Lstm(weight), (gates,), gates.axis, (steps, width))
 
 
 def select_outputs(x: Tensor) -> Tensor:

@@ -7,7 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_OPERATORS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "square": lambda x: x * x,
+}
 
 
 def _binary(function: str, swap: bool = False) -> Callable[[Expression, Expression | float], Expression]:
@@ -29,6 +35,16 @@ class Expression:
     def __neg__(self) -> Expression:
         return self * -1.0
 
+    @staticmethod
+    def input(number: int) -> Expression:
+        return Expression("input", (number,))
+
+    def substitute(self, inputs: Sequence[Expression]) -> Expression:
+        if self.function == "input":
+            return self.evaluate(inputs, {})
+        operands = (each.substitute(inputs) if isinstance(each, Expression) else each for each in self.operands)
+        return Expression(self.function, tuple(operands))
+
     def evaluate(self, inputs: Sequence[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
         """`inputs` bring their own operators; `functions` supplies the rest, such as "exp"."""
         values = [each.evaluate(inputs, functions) if isinstance(each, Expression) else each for each in self.operands]
@@ -39,3 +55,16 @@ class Expression:
 
 def exp(x: Expression) -> Expression:
     return Expression("exp", (x,))
+
+
+def square(x: Expression) -> Expression:
+    return Expression("square", (x,))
+
+
+def sin(x: Expression) -> Expression:
+    return Expression("sin", (x,))
+
+
+def maximum(least: Expression | float, x: Expression) -> Expression:
+    """NaN where `x` is."""
+    return Expression("maximum", (least, x))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
 from ferrule.graph.batch import Batch
-from ferrule.graph.ops import Attention, Axis, Input, KeyValueCache, Op
+from ferrule.graph.ops import PAGE_TOKENS, Attention, Axis, Input, KeyValueCache, Op
 
 Inputs = Mapping[str, NDArray[Any]]
 
@@ -57,6 +57,11 @@ class Graph:
         return [node.op.cache for node in self.nodes if isinstance(node.op, Attention)]
 
     @cached_property
+    def reach(self) -> float:
+        """The most positions that any attention looks over."""
+        return max((node.op.window or math.inf for node in self.nodes if isinstance(node.op, Attention)), default=0)
+
+    @cached_property
     def inputs(self) -> list[tuple[Input, Tensor]]:
         return [(node.op, node) for node in self.nodes if isinstance(node.op, Input)]
 
@@ -66,6 +71,9 @@ class Graph:
 
     def check(self, batch: Batch, inputs: Inputs) -> None:
         """Refuse inputs that would take a kernel outside its memory."""
+        for run in batch.runs if self.reach else ():
+            assert run.first_page * PAGE_TOKENS <= max(run.position + 1 - self.reach, 0)
+            assert (run.first_page + len(run.pages)) * PAGE_TOKENS >= run.position + run.rows
         for op, node in self.inputs:
             given = inputs[op.name]
             assert given.shape == (batch.length(Axis.ROWS), *node.shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,15 +43,16 @@ class Weight(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class KeyValueCache:
-    """Paged state: one attention layer's keys and values, in F16. A page number names a page of every cache."""
+    """Paged state: one attention layer's keys and values. A page number names a page of every cache."""
 
     heads: int
     key_width: int
     value_width: int
+    type: TensorType  # F16 or F32
 
     @property
     def page_bytes(self) -> int:
-        return 2 * PAGE_TOKENS * self.heads * (self.key_width + self.value_width)
+        return self.type.block_bytes * PAGE_TOKENS * self.heads * (self.key_width + self.value_width)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A stored vector, or one number for all channels. It has no leading axis: it is the same for every row."""
+    """A stored vector, repeated to fill its width. It has no leading axis: it is the same for every row."""
 
     weight: Weight
 
@@ -92,11 +93,14 @@ class Map:
 
 
 @dataclass(frozen=True)
-class MatMul:
-    """x [..., in] -> x @ weight.T [..., out]."""
-
+class Product:
     weight: Weight
     round_activations: bool  # whether x may be rounded to int8 when the weights are quantized
+
+
+@dataclass(frozen=True)
+class MatMul(Product):
+    """x [..., in] -> x @ weight.T [..., out]."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,7 @@ class Norm:
     """x, gain -> x divided by the root mean square of its last axis, times gain."""
 
     epsilon: float
+    centred: bool  # whether the mean is subtracted first
 
 
 @dataclass(frozen=True)
@@ -126,6 +131,70 @@ class Attention:
 
     cache: KeyValueCache
     scale: float
+    window: int | None  # how many positions a query sees, its own included; None for all
+    causal: bool  # if not, a query sees later positions too, and a run must hold its whole sequence
 
 
-Op = Input | Parameter | Gather | Select | View | Map | MatMul | Norm | Rope | Attention
+# The remaining ops treat a sequence as one *signal*: its rows, each [steps, channels], joined end to end.
+
+Edges = Literal["zeros", "repeat", "reflect"]
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The steps that each step of a convolution's result sees. A causal one keeps its last ones as slot state."""
+
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0  # the first window starts this many steps before the signal
+    edges: Edges = "zeros"  # what lies outside the signal
+    growth: int = 0  # how many steps the result's signal has beyond one for each stride
+
+    @property
+    def after(self) -> int:
+        """How far a window reaches past its stride. Unless that is 0, a run must hold its whole signal."""
+        return (self.taps - 1) * self.dilation + 1 - self.stride - self.before
+
+    @property
+    def history(self) -> int:
+        return 0 if self.after else self.before
+
+
+@dataclass(frozen=True)
+class Convolve(Product):
+    """x [steps, in] -> [steps / stride, out]. The weight is [out, taps * in]."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class Filter:
+    """x [steps, channels], kernel -> [steps / stride, phases * channels]: each channel is convolved by itself.
+
+    The kernel is a Parameter [tap, phase, channel], flattened.
+    """
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class ClipNorm:
+    """x -> x with each group of channels at mean 0 and variance 1, over the whole signal, which the run must hold."""
+
+    groups: int
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Lstm:
+    """x [steps, 4 * width] -> [steps, width], with its output and cell as slot state.
+
+    x is the input's part of the input, forget, cell and output gates, and `weight` adds the last output's part.
+    """
+
+    weight: Weight
+
+
+SignalOp = Convolve | Filter | ClipNorm | Lstm
+Op = Input | Parameter | Gather | Select | View | Map | MatMul | Norm | Rope | Attention | SignalOp

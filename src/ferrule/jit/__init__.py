@@ -14,18 +14,20 @@ from ferrule.jit.functions import (
     minimum,
     nearest,
     nearest_integer,
+    sin,
     sqrt,
     transpose,
 )
 from ferrule.jit.memory import CACHE_LINE, Bytes, Floats, Ints, Longs, Pointer, Rest, scratch, table
 from ferrule.jit.pool import Launch, Pool, Schedule, shared_pool
-from ferrule.jit.targets import LARGEST_BYTE, Target, available_targets, default_target
+from ferrule.jit.targets import LARGEST_BYTE, WIDEST_VECTOR, Target, available_targets, default_target
 from ferrule.jit.tracing import target
-from ferrule.jit.values import DType, Index, Operand, Value, f32, i8, i16, i32, i64, select, u8, u16, u32
+from ferrule.jit.values import DType, Index, Operand, Value, f32, f64, i8, i16, i32, i64, select, u8, u16, u32
 
 __all__ = [
     "CACHE_LINE",
     "LARGEST_BYTE",
+    "WIDEST_VECTOR",
     "Bytes",
     "DType",
     "Floats",
@@ -48,6 +50,7 @@ __all__ = [
     "default_target",
     "exp",
     "f32",
+    "f64",
     "fma",
     "fold",
     "i8",
@@ -65,6 +68,7 @@ __all__ = [
     "scratch",
     "select",
     "shared_pool",
+    "sin",
     "sqrt",
     "table",
     "target",

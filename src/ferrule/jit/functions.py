@@ -63,6 +63,21 @@ def exp(x: Value) -> Value:
     return select(x < -86.5, 0.0, ((shifted.view(i32) + 127) << 23).view(f32) * series)
 
 
+def sin(x: Value) -> Value:
+    """To 2 parts in 10^7 for magnitudes under 10^4, where the products below are exact."""
+    shifted = fma(x, 1 / math.pi, _ROUNDER)
+    half_turns, rest = shifted - _ROUNDER, x
+    short_parts = 3.140625, 2029 / 2**21
+    for part in (*short_parts, math.pi - sum(short_parts)):
+        rest = fma(half_turns, -part, rest)
+    rest = clamp(rest, -1.6, 1.6) + x * 0  # however large x is, the result stays bounded, and NaN stays
+    square = rest * rest
+    series: Operand = 1 / math.factorial(13)
+    for degree in range(11, 1, -2):
+        series = fma(series, square, (-1) ** (degree // 2) / math.factorial(degree))
+    return (fma(rest * square, series, rest).view(i32) ^ shifted.view(i32) << 31).view(f32)
+
+
 def fold(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine all lanes into a scalar, halves first."""
     while x.lanes > 1:

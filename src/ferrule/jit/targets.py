@@ -20,6 +20,7 @@ from ferrule.jit.tracing import trace
 from ferrule.jit.values import DType, Value, f16, f32, i8, i16, i32, select, u8, u16
 
 LARGEST_BYTE = 127  # rounded activations never reach -128
+WIDEST_VECTOR = 16  # of any target, in lanes
 
 
 def _intrinsic(name: str, result: DType, *operands: Value) -> Value:

@@ -14,6 +14,8 @@ from llvmlite import ir
 
 from ferrule.jit.tracing import builder, trace
 
+_REALS = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
+
 
 @dataclass(frozen=True)
 class DType:
@@ -28,7 +30,7 @@ class DType:
         return self.bits // 8
 
     def llvm(self, lanes: int = 1) -> Any:
-        scalar = {16: ir.HalfType, 32: ir.FloatType}[self.bits]() if self.kind == "f" else ir.IntType(self.bits)
+        scalar = _REALS[self.bits]() if self.kind == "f" else ir.IntType(self.bits)
         return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
 
     def suffix(self, lanes: int) -> str:
@@ -54,7 +56,7 @@ class DType:
 boolean = DType("u", 1)
 i8, i16, i32, i64 = (DType("i", bits) for bits in (8, 16, 32, 64))
 u8, u16, u32 = (DType("u", bits) for bits in (8, 16, 32))
-f16, f32 = DType("f", 16), DType("f", 32)
+f16, f32, f64 = (DType("f", bits) for bits in _REALS)
 
 
 def _operator(signed: str, unsigned: str = "", real: str = "", swap: bool = False) -> Callable[[Value, Operand], Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ferrule.graph import build
 from ferrule.graph.nodes import Tensor
@@ -34,12 +35,16 @@ class Heads:
         return Heads(count, cache_count, *widths)
 
 
+def plain_frequencies(base: float, width: int) -> NDArray[np.float64]:
+    return base ** -(np.arange(0, width, 2) / width)
+
+
 def rope_frequencies(settings: Settings, weights: Weights, heads: Heads) -> list[float]:
     """Radians a position, for each pair of a head."""
     width = settings.count("rope.dimension_count", heads.key_width, most=heads.key_width)
     if width % 2:
         raise settings.refuse(f"rotary positions turn pairs, and their width is {width}")
-    frequencies = settings.number("rope.freq_base", 10000.0) ** -(np.arange(0, width, 2) / width)
+    frequencies = plain_frequencies(settings.number("rope.freq_base", 10000.0), width)
     scaling = settings.word("rope.scaling.type", "linear")
     if scaling not in ("linear", "none"):
         raise settings.refuse(f"its positions are scaled by {scaling!r}, and only linear scaling is supported")

@@ -37,7 +37,7 @@ class LazyTensor:
         return LazyTensor((len(order), *self.shape[1:]), read)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Planned:
     """A checkpoint's tensor as a weight in F32, so that a model can be built on it before anything is converted."""
 
@@ -65,6 +65,14 @@ def setting(config: Config, key: str, kind: type[int | float], default: float | 
     if isinstance(value, bool) or not isinstance(value, int | kind) or not 0 < value < 2**32:
         raise Error(f"config.json must give {key} as a positive {kind.__name__}, not {value!r}.")
     return kind(value)
+
+
+def setting_list(config: Config, key: str, default: list[int] | None = None) -> list[int]:
+    """A list of positive integers from config.json."""
+    values = config.get(key) or default
+    if not isinstance(values, list):
+        raise Error(f"config.json must give {key} as a list of positive integers, not {values!r}.")
+    return [setting({key: value}, key, int) for value in values]
 
 
 def renamed(tensors: Mapping[str, LazyTensor], names: Mapping[str, str | None]) -> dict[str, LazyTensor]:

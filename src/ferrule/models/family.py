@@ -1,4 +1,4 @@
-"""What each model file provides."""
+"""What a language model's file provides."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from ferrule.models.checkpoint import Config, LazyTensor
 
 
 @dataclass(frozen=True)
-class Family:
-    architecture: str  # `general.architecture` in GGUF
+class LanguageFamily:
+    architecture: str  # `general.architecture` in GGUF, and the prefix of its keys
     model_types: tuple[str, ...]  # `model_type` in config.json
-    forward: Callable[[Settings, Weights, int], Tensor]  # given the size of the vocabulary, the logits
-    checkpoint_settings: Callable[[Config], dict[str, Any]]  # GGUF keys, without the architecture's prefix
+    checkpoint_settings: Callable[[Config], dict[str, Any]]  # GGUF keys, without their prefix
     import_tensors: Callable[[Config, Mapping[str, LazyTensor]], dict[str, LazyTensor]]
+    forward: Callable[[Settings, Weights, int], Tensor]  # given the size of the vocabulary, the logits
 
     def import_metadata(self, config: Config) -> dict[str, Any]:
         return {f"{self.architecture}.{key}": value for key, value in self.checkpoint_settings(config).items()}

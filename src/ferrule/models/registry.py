@@ -1,20 +1,38 @@
-"""Finding a model's family. Each module of `models.language` that defines FAMILY is one."""
+"""Finding a model's family. Each module of `models.language` and `models.codecs` defines one, as FAMILY."""
 
 import importlib
 import pkgutil
+from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from ferrule.base.errors import Error
 from ferrule.graph.nodes import Graph
+from ferrule.graph.ops import Weight
 from ferrule.layers.weights import ModelFile, Settings, Weights
-from ferrule.models import language
+from ferrule.models import codecs, language
 from ferrule.models.checkpoint import Config
-from ferrule.models.family import Family
+from ferrule.models.codec import CodecFamily, CodecModel
+from ferrule.models.codec_import import canonical
+from ferrule.models.family import LanguageFamily
+
+CODEC_LAYOUT, CODEC_LAYOUT_VERSION = "ferrule.codec_layout", 1  # a file without the key is codec.cpp's
+
+Family = LanguageFamily | CodecFamily
+Kind = TypeVar("Kind", bound=Family)
+
+
+class _View(NamedTuple):
+    path: Path
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Weight]
+    value: Callable[..., Any]
 
 
 @cache
 def _families() -> list[Family]:
-    modules = pkgutil.iter_modules(language.__path__, f"{language.__name__}.")
+    modules = (each for kind in (language, codecs) for each in pkgutil.iter_modules(kind.__path__, f"{kind.__name__}."))
     return [importlib.import_module(module.name).FAMILY for module in modules]
 
 
@@ -25,18 +43,39 @@ def _find(name: object, known: dict[str, Family]) -> Family:
 
 
 def family_for_checkpoint(config: Config) -> Family:
-    return _find(config.get("model_type"), {name: family for family in _families() for name in family.model_types})
+    model_type = config.get("model_type", "snac" if "vq_strides" in config else None)  # SNAC's does not name itself
+    return _find(model_type, {name: family for family in _families() for name in family.model_types})
 
 
-def family_for_file(file: ModelFile) -> Family:
-    return _find(file.value("general.architecture", str), {family.architecture: family for family in _families()})
+def family_for_file(file: ModelFile, kind: type[Kind]) -> Kind:
+    family = _find(file.value("general.architecture", str), {family.architecture: family for family in _families()})
+    if isinstance(family, kind):
+        return family
+    if isinstance(family, CodecFamily):
+        raise Error(f"{file.path} is an audio codec. Use `ferrule encode`, `ferrule decode` or ferrule.Codec.")
+    raise Error(f"{file.path} is a language model. Use `ferrule run` or ferrule.LLM.")
 
 
 def language_graph(file: ModelFile, vocabulary: int) -> Graph:
     """Tokens to logits, with every tensor of the file checked and used."""
+    family, weights = family_for_file(file, LanguageFamily), Weights(file, round_activations=True)
+    settings = Settings(file, family.architecture)
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
-        raise Settings(file).refuse("its weights expect rotated activations (prism.hadamard), which is not supported")
-    weights = Weights(file, round_activations=True)
-    graph = Graph(family_for_file(file).forward(Settings(file), weights, vocabulary))
+        raise settings.refuse("its weights expect rotated activations (prism.hadamard), which is not supported")
+    graph = Graph(family.forward(settings, weights, vocabulary))
     weights.check_all_used()
     return graph
+
+
+def codec_model(file: ModelFile, *, round_activations: bool = False) -> tuple[CodecModel, Weights]:
+    """The codec, and its tensors under Ferrule's names, every one checked and used."""
+    family = family_for_file(file, CodecFamily)
+    if (version := file.value(CODEC_LAYOUT, int, None)) is None:
+        file = _View(file.path, file.metadata, canonical(family.mend(file.tensors), family.renames), file.value)
+    elif version != CODEC_LAYOUT_VERSION:
+        raise Error(f"{file.path} is in version {version} of Ferrule's layout for codecs. Upgrade Ferrule to run it.")
+    model = family.forward(Settings(file, "codec"), weights := Weights(file, round_activations))
+    weights.check_all_used()
+    if not model.sees_whole_clip and model.decoded_hop != model.hop:
+        raise Error(f"{file.path} cannot run: its encoder and its decoder disagree about the samples in a frame.")
+    return model, weights

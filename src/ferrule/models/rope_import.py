@@ -21,6 +21,13 @@ def _parameters(config: Config) -> tuple[str, Config]:
     return kind, {"rope_theta": config.get("rope_theta"), **nested}
 
 
+def plain_rope_base(config: Config) -> float:
+    """For a model whose positions cannot be scaled."""
+    kind, rope = _parameters(config)
+    require({"rope_type": kind}, "rope_type", "default")
+    return setting(rope, "rope_theta", float, 10000.0)
+
+
 def rope_settings(config: Config, width: int) -> dict[str, Any]:
     kind, rope = _parameters(config)
     keys = {"rope.dimension_count": width, "rope.freq_base": setting(rope, "rope_theta", float, 10000.0)}

@@ -1,6 +1,6 @@
 """From a device's name to a back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ferrule.backends.protocol import Backend
 from ferrule.base.errors import Error, unknown_name
@@ -31,7 +31,7 @@ def open_devices(device: str, threads: int | None) -> list[Backend]:
     return [_DEVICES[name](threads) for name in names]
 
 
-def place(graph: Graph, backends: list[Backend]) -> Backend:
+def place(graph: Graph, backends: Sequence[Backend]) -> Backend:
     """The first that runs every node."""
     reasons = []
     for backend in backends:

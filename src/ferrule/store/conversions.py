@@ -60,3 +60,17 @@ def _convert(checkpoint: Path, kind: FileType, title: str, path: Path) -> None:
             write_converted(source, plan, path, progress=f"Converting {title} to {kind}")
         for remark in plan.remarks:
             print(remark, file=sys.stderr)
+
+
+def usual_type(source: Path) -> str:
+    """What a checkpoint or a GGUF file is converted to, unless another type is named. Codecs keep more precision."""
+    from ferrule import gguf
+    from ferrule.convert.checkpoint import read_config
+    from ferrule.convert.source import is_codec
+    from ferrule.models.codec import CodecFamily
+    from ferrule.models.registry import family_for_checkpoint
+
+    if source.is_dir():
+        return "F16" if isinstance(family_for_checkpoint(read_config(source)), CodecFamily) else "Q8_0"
+    with gguf.open(source) as file:
+        return "F16" if is_codec(file) else "Q8_0"

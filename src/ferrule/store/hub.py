@@ -38,12 +38,12 @@ def fetch(repository: str, tag: str | None, preferred: Sequence[str]) -> Downloa
         if form != CHECKPOINT:
             if names := listing.choose(repository, models, form):
                 return Download(_download(repository, names, files))
-        elif checkpoint.CONFIG in files and (checkpoint.WEIGHTS in files or checkpoint.INDEX in files):
+        elif checkpoint.CONFIG in files and _weights_entry(files):
             if tag:
                 file_type(tag)  # a typo is refused before the download
             return Download(_download_checkpoint(repository, files), serves_all_types=not models)
     if not models:
-        raise Error(f"{repository} holds neither GGUF files nor a safetensors checkpoint. Choose one that does.")
+        raise Error(f"{repository} holds neither GGUF files nor a checkpoint. Choose one that does.")
     types = sorted({listing.type_in(stem) for stem in models})
     if tag:
         raise unknown_name(f"type in {repository}:", tag, types)
@@ -74,12 +74,17 @@ def _list(repository: str) -> list[str]:
         raise
 
 
+def _weights_entry(files: list[str]) -> list[str]:
+    """The file that a checkpoint's weights are read from, or through, if there is one."""
+    return [name for name in (checkpoint.WEIGHTS, checkpoint.INDEX, checkpoint.PICKLED) if name in files][:1]
+
+
 def _download_checkpoint(repository: str, files: list[str]) -> list[Path]:
     # An unsupported model is refused before its weights are fetched.
     [config] = _download(repository, [checkpoint.CONFIG], files)
     family_for_checkpoint(checkpoint.read_config(config.parent))
-    weights = [checkpoint.WEIGHTS]
-    if checkpoint.WEIGHTS not in files:
+    weights = _weights_entry(files)
+    if weights == [checkpoint.INDEX]:
         [index] = _download(repository, [checkpoint.INDEX], files)
         weights = [checkpoint.INDEX, *checkpoint.indexed_names(index)]
     vocabulary = [name for name in VOCABULARY_FILES if name in files]
@@ -90,7 +95,7 @@ def _download_checkpoint(repository: str, files: list[str]) -> list[Path]:
 def _download(repository: str, names: list[str], files: list[str]) -> list[Path]:
     if missing := [name for name in names if name not in files]:
         raise Error(f"{repository} is incomplete: it lacks {missing[0]}. Choose another type or repository.")
-    if large := [name for name in names if name.endswith((".gguf", ".safetensors"))]:
+    if large := [name for name in names if name.endswith((".gguf", ".safetensors", ".bin"))]:
         # The library's own bars appear only on a terminal.
         print(f"Fetching {repository}: {large[0]}" + " and the other shards" * (len(large) > 1), file=sys.stderr)
     with _explained(repository):

@@ -9,7 +9,6 @@ from pathlib import Path
 from ferrule.base.errors import Error
 
 USUAL_TYPE = "Q4_K_M"  # of a repository of GGUF files
-CONVERTED_TYPE = "Q8_0"  # of a checkpoint
 CHECKPOINT = "(checkpoint)"  # among file types, the form that can become any of them
 
 _REPOSITORY = re.compile(r"(?a)(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>[\w./+ -]{1,150}))?")

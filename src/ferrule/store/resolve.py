@@ -8,7 +8,7 @@ from ferrule.base.errors import Error
 from ferrule.base.files import home
 from ferrule.formats.file_types import file_type
 from ferrule.store import conversions, records
-from ferrule.store.names import CHECKPOINT, CONVERTED_TYPE, USUAL_TYPE, Name, parse
+from ferrule.store.names import CHECKPOINT, USUAL_TYPE, Name, parse
 
 _TO_RUN = (USUAL_TYPE, CHECKPOINT)
 _TO_CONVERT = (CHECKPOINT, "BF16", "F16", "F32", USUAL_TYPE)
@@ -40,7 +40,9 @@ def original(name: Name) -> Path:
 
 
 def _runnable(path: Path, name: Name) -> Path:
-    return conversions.converted(path, file_type(name.tag or CONVERTED_TYPE), name.title) if path.is_dir() else path
+    if not path.is_dir():
+        return path
+    return conversions.converted(path, file_type(name.tag or conversions.usual_type(path)), name.title)
 
 
 def _fetched(repository: str, tag: str | None, preferred: Sequence[str]) -> Path:

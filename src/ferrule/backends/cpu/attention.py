@@ -15,8 +15,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ferrule import jit
+from ferrule.formats.reals import REAL_TYPES, load_reals, narrow
+from ferrule.formats.tensor_types import TensorType
 from ferrule.graph.ops import PAGE_TOKENS
-from ferrule.jit import Floats, Index, Longs, Pointer, Value, Variable, f32, i32, u16
+from ferrule.jit import Floats, Index, Longs, Pointer, Value, Variable, f32, i32
 
 SPAN = 4 * PAGE_TOKENS
 TILE_QUERIES = 48  # the most in an item, unless a single row has more
@@ -24,7 +26,7 @@ PAGE_SLACK = 64  # bytes: the last row of values is read in whole vectors
 MOST_GROUP_FLOATS = 1 << 18  # in the queries and results of one cache head, which have to fit a thread's scratch
 _VECTORS = 4  # of sums that each query keeps in registers
 _NO_SCORE = -3e38  # finite, so that the difference of two is not NaN
-_PADDING = 16  # a partial result is stored in whole vectors of any target
+_PADDING = jit.WIDEST_VECTOR  # a partial result is stored in whole vectors of any target
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,17 @@ class Geometry:
     group: int  # query heads for each of them
     key_width: int
     value_width: int
+    type: TensorType
+    window: int | None
+    causal: bool
 
     @property
     def mix_floats(self) -> int:
         return jit.ceil_div(self.value_width, _PADDING) * _PADDING
 
     @property
-    def head_halves(self) -> int:
-        """The size of one head's part of a page."""
+    def head_size(self) -> int:
+        """How many numbers one head has in a page."""
         return PAGE_TOKENS * (self.key_width + self.value_width)
 
     @property
@@ -55,7 +60,8 @@ class Tile(NamedTuple):
     first_row: Value
     rows: Value
     position: Value
-    pages: Value  # the address of the sequence's page addresses
+    pages: Value  # the address of the sequence's page addresses, as if it had them all from page 0
+    end: Value  # the position after the run's last row
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ class _Head:
     def keys(self, position: Value) -> Pointer:
         """Those of the page that holds this position."""
         page = Pointer.at(self.tile.pages, jit.i64)[position // PAGE_TOKENS]
-        return Pointer.at(page + self.layer, u16) + self.index * self.shape.head_halves
+        return Pointer.at(page + self.layer, REAL_TYPES[self.shape.type]) + self.index * self.shape.head_size
 
     def values(self, position: Value) -> Pointer:
         return self.keys(position) + PAGE_TOKENS * self.shape.key_width
@@ -91,7 +97,13 @@ class _Head:
 
     def seen(self, query: Value) -> Value:
         """How many positions a query attends to. Queries that only fill a register tile repeat the last one."""
+        if not self.shape.causal:
+            return self.tile.end
         return self.tile.position + jit.minimum(query // self.shape.group + 1, self.tile.rows)
+
+    def forgotten(self, query: Value) -> Value:
+        """How many of them lie behind its window."""
+        return jit.maximum(self.seen(query) - self.shape.window, 0) if self.shape.window else jit.i64(0)
 
 
 @jit.kernel
@@ -102,21 +114,22 @@ def store(item: Value, tiles: Longs, tile_count: Value, layer: Value, k: Floats,
         keys = head.keys(position) + position % PAGE_TOKENS
         values = head.values(position) + position % PAGE_TOKENS * shape.value_width
         for start, count in jit.vectors(shape.key_width, target.lanes):
-            halves = target.to_half((k + source * shape.key_width + start).load(target.lanes, count))
+            stored = narrow((k + source * shape.key_width + start).load(target.lanes, count), shape.type)
             for lane in range(count):
-                keys[(start + lane) * PAGE_TOKENS] = halves[lane]
+                keys[(start + lane) * PAGE_TOKENS] = stored[lane]
         for start, count in jit.vectors(shape.value_width, target.lanes):
-            halves = target.to_half((v + source * shape.value_width + start).load(target.lanes, count))
-            (values + start).store(halves, count)
+            stored = narrow((v + source * shape.value_width + start).load(target.lanes, count), shape.type)
+            (values + start).store(stored, count)
 
 
-def _multiply(factors: list[Pointer], halves: Pointer, stride: int, steps: Index, sums: list[list[Variable]]) -> None:
-    """sums[query] += factors[query][step] * halves[step], for each step in order."""
-    target = jit.target()
+def _multiply(
+    factors: list[Pointer], stored: Pointer, kind: TensorType, stride: int, steps: Index, sums: list[list[Variable]]
+) -> None:
+    """sums[query] += factors[query][step] * stored[step], for each step in order."""
     with jit.loop(steps) as step:
         scalars = [factor[step] for factor in factors]
         for vector in range(len(sums[0])):
-            loaded = target.from_half((halves + step * stride + vector * target.lanes).load(target.lanes))
+            loaded = load_reals(stored + step * stride, kind, vector * jit.target().lanes)
             for scalar, row in zip(scalars, sums, strict=True):
                 row[vector].value = jit.fma(loaded, scalar, row[vector].value)
 
@@ -131,20 +144,21 @@ def _store_sums(sums: list[list[Variable]], rows: list[Pointer], start: Index) -
             (row + start + vector * jit.target().lanes).store(total.value)
 
 
-def _to_shares(scores: Pointer, seen: Value, length: Value) -> tuple[Value, Value]:
-    """Replace `length` scores by their shares, which are 0 from `seen` on. Returns the greatest score and their sum."""
+def _to_shares(scores: Pointer, skipped: Value, length: Value, sight: list[Value]) -> tuple[Value, Value]:
+    """Replace scores by their shares, which are 0 outside the range `sight`. Returns the peak and the shares' sum."""
     lanes = jit.target().lanes
     greatest, total = Variable(f32(_NO_SCORE, lanes)), Variable(f32(0, lanes))
 
     def visible(start: Value) -> Value:
-        return i32(list(range(lanes))) < (seen - start).to(i32)
+        places = i32(list(range(lanes))) + start.to(i32)
+        return (places >= sight[0].to(i32)) & (places < sight[1].to(i32))
 
-    with jit.loop(length, step=lanes) as start:
+    with jit.loop(length, start=skipped, step=lanes) as start:
         greatest.value = jit.maximum(
             jit.select(visible(start), (scores + start).load(lanes), _NO_SCORE), greatest.value
         )
     peak = jit.fold(greatest.value, jit.maximum)
-    with jit.loop(length, step=lanes) as start:
+    with jit.loop(length, start=skipped, step=lanes) as start:
         shares = jit.select(visible(start), jit.exp((scores + start).load(lanes) - peak), 0)
         (scores + start).store(shares)
         total.value += shares
@@ -155,30 +169,32 @@ def _span(head: _Head, queries: Pointer, first: Value, start: Value, partials: P
     """Write the partial results of `tall` queries, from `first` on, over the span at `start`."""
     shape, lanes = head.shape, jit.target().lanes
     length = jit.minimum(head.seen(first + (tall - 1)) - start, SPAN)
+    skipped = jit.maximum(head.forgotten(first) - start, 0) & -PAGE_TOKENS
     scores = jit.scratch(f32, tall * SPAN)
     score_rows = [scores + query * SPAN for query in range(tall)]
-    with jit.loop(length, step=_VECTORS * lanes) as offset:
+    with jit.loop(length, start=skipped, step=_VECTORS * lanes) as offset:
         sums, keys = _zeros(tall, _VECTORS), head.keys(start + offset) + offset % PAGE_TOKENS
         factors = [queries + (first + query) * shape.key_width for query in range(tall)]
-        _multiply(factors, keys, PAGE_TOKENS, shape.key_width, sums)
+        _multiply(factors, keys, shape.type, PAGE_TOKENS, shape.key_width, sums)
         _store_sums(sums, score_rows, offset)
     with jit.loop(tall) as query:
         summary = partials + query * shape.partial_floats + shape.mix_floats
-        summary[0], summary[1] = _to_shares(scores + query * SPAN, head.seen(first + query) - start, length)
+        sight = [edge(first + query) - start for edge in (head.forgotten, head.seen)]
+        summary[0], summary[1] = _to_shares(scores + query * SPAN, skipped, length, sight)
     shared = jit.clamp(head.seen(first) - start, 0, SPAN)
     for channel, count in jit.vectors(shape.value_width, _VECTORS * lanes):
         sums = _zeros(tall, jit.ceil_div(count, lanes))
-        with jit.loop(shared, step=PAGE_TOKENS) as offset:
+        with jit.loop(shared, start=skipped, step=PAGE_TOKENS) as offset:
             values, steps = head.values(start + offset) + channel, jit.minimum(shared - offset, PAGE_TOKENS)
-            _multiply([row + offset for row in score_rows], values, shape.value_width, steps, sums)
+            _multiply([row + offset for row in score_rows], values, shape.type, shape.value_width, steps, sums)
         _store_sums(sums, [partials + query * shape.partial_floats for query in range(tall)], channel)
     # Each query goes on alone: a share of 0 would not keep out a later token's value if that is infinite.
     with jit.loop(tall, start=1) as query:
         with jit.loop(jit.minimum(head.seen(first + query) - start, SPAN), start=shared) as offset:
             values = head.values(start + offset) + offset % PAGE_TOKENS * shape.value_width
             for channel, _ in _channels(shape):
-                mix, loaded = partials + query * shape.partial_floats + channel, (values + channel).load(lanes)
-                mix.store(jit.fma(jit.target().from_half(loaded), scores[query * SPAN + offset], mix.load(lanes)))
+                mix, loaded = partials + query * shape.partial_floats + channel, load_reals(values, shape.type, channel)
+                mix.store(jit.fma(loaded, scores[query * SPAN + offset], mix.load(lanes)))
 
 
 def _channels(shape: Geometry) -> Iterator[tuple[Index, int]]:
@@ -235,8 +251,9 @@ def attend(
     totals, partials = jit.scratch(f32, (max(TILE_QUERIES, shape.group) + tall) * size), jit.scratch(f32, tall * size)
     with jit.loop(head.queries) as query:
         _clear(totals + query * size, shape)
-    with jit.loop(head.tile.position + head.tile.rows, step=SPAN) as start, jit.loop(head.queries, step=tall) as first:
-        with jit.when(head.seen(first + (tall - 1)) > start):
+    oldest, newest = head.forgotten(jit.i64(0)) & -SPAN, head.seen(head.queries)
+    with jit.loop(newest, start=oldest, step=SPAN) as start, jit.loop(head.queries, step=tall) as first:
+        with jit.when((head.seen(first + (tall - 1)) > start) & (head.forgotten(first) < start + SPAN)):
             _span(head, queries, first, start, partials, tall)
             with jit.loop(jit.minimum(head.queries - first, tall)) as query, jit.when(head.seen(first + query) > start):
                 _merge(totals + (first + query) * size, partials + query * size, shape)

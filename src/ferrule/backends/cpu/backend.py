@@ -18,7 +18,9 @@ class CpuBackend:
 
     def refusal(self, node: Tensor) -> str | None:
         match node.op:
-            case ops.MatMul(weight) | ops.Gather(weight) if not (weight.type.quantized or weight.type in REAL_TYPES):
+            case ops.Product(weight) | ops.Gather(weight) | ops.Lstm(weight) if not (
+                weight.type.quantized or weight.type in REAL_TYPES
+            ):
                 return f"{weight.name} is stored as {weight.type.name}, which is not a type for weights"
             case ops.Attention(cache):
                 if (floats := node.shape[0] // cache.heads * (cache.key_width + cache.value_width)) > MOST_GROUP_FLOATS:

@@ -1,4 +1,4 @@
-"""A map's expression inside a kernel: its own, or the end of a matmul's."""
+"""A map's expression inside a kernel: its own, or the end of the one that computes an input."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -32,4 +32,18 @@ class Elementwise:
             start = Pointer.at(addresses[read], f32) + (row * width if source == "rows" else 0)
             inputs.append((start + column).load(jit.target().lanes, count))
             read += 1
-        return self.expression.evaluate(inputs, {"exp": jit.exp})
+        return self.expression.evaluate(inputs, {"exp": jit.exp, "sin": jit.sin, "maximum": jit.maximum})
+
+
+def finish(
+    then: Elementwise | None,
+    operands: Pointer,
+    y: Pointer,
+    row: Value,
+    width: Index,
+    column: Index,
+    count: Index,
+    value: Value,
+) -> None:
+    """Store one vector of a kernel's result, through the map that follows it if there is one."""
+    (y + row * width + column).store(then.apply(operands, row, width, column, count, value) if then else value, count)

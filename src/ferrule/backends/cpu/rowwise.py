@@ -1,24 +1,26 @@
-"""Kernels that treat each row by itself. An item is ROWS_AN_ITEM rows."""
+"""Kernels that treat each row by itself. An item is `rows_an_item` rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ferrule import jit
 from ferrule.backends.cpu.elementwise import Elementwise
-from ferrule.jit import Floats, Longs, Rest, Value, Variable, f32
+from ferrule.jit import Floats, Longs, Rest, Value, Variable, f32, i32
 
-ROWS_AN_ITEM = 8
+
+def rows_an_item(width: int) -> int:
+    return max(4096 // width, 8)
 
 
 @contextmanager
-def _each_row(item: Value, rows: Value) -> Iterator[Value]:
-    with jit.loop(jit.minimum((item + 1) * ROWS_AN_ITEM, rows), start=item * ROWS_AN_ITEM) as row:
+def _each_row(item: Value, rows: Value, width: int) -> Iterator[Value]:
+    with jit.loop(jit.minimum((item + 1) * rows_an_item(width), rows), start=item * rows_an_item(width)) as row:
         yield row
 
 
 @jit.kernel
 def map_rows(item: Value, rows: Value, y: Floats, inputs: Rest, *, width: int, function: Elementwise) -> None:
-    with _each_row(item, rows) as row:
+    with _each_row(item, rows, width) as row:
         for column, count in jit.vectors(width, jit.target().lanes):
             (y + row * width + column).store(function.apply(inputs, row, width, column, count), count)
 
@@ -26,23 +28,30 @@ def map_rows(item: Value, rows: Value, y: Floats, inputs: Rest, *, width: int, f
 @jit.kernel
 def select_rows(item: Value, rows: Value, y: Floats, x: Floats, chosen: Longs, *, width: int) -> None:
     lanes = jit.target().lanes
-    with _each_row(item, rows) as row:
+    with _each_row(item, rows, width) as row:
         for column, count in jit.vectors(width, lanes):
             (y + row * width + column).store((x + chosen[row] * width + column).load(lanes, count), count)
 
 
 @jit.kernel
-def rms_norm(item: Value, rows: Value, y: Floats, x: Floats, gain: Floats, *, width: int, epsilon: float) -> None:
+def norm(
+    item: Value, rows: Value, y: Floats, x: Floats, gain: Floats, *, width: int, epsilon: float, centred: bool
+) -> None:
     lanes = jit.target().lanes
-    with _each_row(item, rows) as row:
-        squares = Variable(f32(0, lanes))
+
+    def mean_of(term: Callable[[Value], Value]) -> Value:
+        total = Variable(f32(0, lanes))
         for column, count in jit.vectors(width, lanes):
-            values = (x + row * width + column).load(lanes, count)
-            squares.value = jit.fma(values, values, squares.value)
-        mean = jit.lane_sum(squares.value) * (1 / width)
-        factor = 1 / jit.sqrt(mean + epsilon) + mean * 0  # squares that overflow give NaN, not a plausible zero
+            terms = term((x + row * width + column).load(lanes, count))
+            total.value += jit.select(i32(list(range(lanes))) < count, terms, 0)
+        return jit.lane_sum(total.value) * (1 / width)
+
+    with _each_row(item, rows, width) as row:
+        mean = mean_of(lambda values: values) if centred else 0
+        square = mean_of(lambda values: (values - mean) * (values - mean))
+        factor = 1 / jit.sqrt(square + epsilon) + square * 0  # squares that overflow give NaN, not a plausible zero
         for column, count in jit.vectors(width, lanes):
-            values = (x + row * width + column).load(lanes, count)
+            values = (x + row * width + column).load(lanes, count) - mean
             (y + row * width + column).store(values * factor * (gain + column).load(lanes, count), count)
 
 
@@ -53,17 +62,17 @@ def rope(
     y: Floats,
     x: Floats,
     turns: Floats,
-    heads: Value,
     *,
     width: int,
+    heads: int,
     pairs: int,
     interleaved: bool,
 ) -> None:
     """`turns` is [row, pair, cosine then sine]."""
     lanes = jit.target().lanes
     evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-    with _each_row(item, rows) as row, jit.loop(heads) as head:
-        source, out = (base + (row * heads + head) * width for base in (x, y))
+    with _each_row(item, rows, width) as row, jit.loop(heads) as head:
+        source, out = (base + row * width + head * (width // heads) for base in (x, y))
         for pair, count in jit.vectors(pairs, lanes):
             turn = (turns + 2 * (row * pairs + pair)).load(2 * lanes, 2 * count)
             cosine, sine = turn.shuffle(evens), turn.shuffle(odds)
@@ -78,5 +87,5 @@ def rope(
             else:
                 (out + pair).store(a, count)
                 (out + pair + pairs).store(b, count)
-        for column, count in jit.vectors(width - 2 * pairs, lanes):
+        for column, count in jit.vectors(width // heads - 2 * pairs, lanes):
             (out + 2 * pairs + column).store((source + 2 * pairs + column).load(lanes, count), count)

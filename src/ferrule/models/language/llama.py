@@ -11,7 +11,7 @@ from ferrule.layers.basic import gated_feed_forward, rms_norm
 from ferrule.layers.vocabulary import embed, logits
 from ferrule.layers.weights import Settings, Weights
 from ferrule.models.checkpoint import Config, LazyTensor, renamed, require, setting
-from ferrule.models.family import Family
+from ferrule.models.family import LanguageFamily
 from ferrule.models.rope_import import interleave_pairs, rope_settings, rope_tensors
 
 
@@ -81,4 +81,4 @@ def import_tensors(config: Config, tensors: Mapping[str, LazyTensor]) -> dict[st
     return result
 
 
-FAMILY = Family("llama", ("llama",), forward, checkpoint_settings, import_tensors)
+FAMILY = LanguageFamily("llama", ("llama",), checkpoint_settings, import_tensors, forward)

@@ -20,7 +20,9 @@ _ITEMS_A_THREAD = 8
 
 
 @cache
-def choose_method(kind: TensorType, target: Target, rows: int, round_activations: bool) -> Method:
+def choose_method(
+    kind: TensorType, target: Target, rows: int, width: int, round_activations: bool, windowed: bool = False
+) -> Method:
     def height(choices: tuple[int, ...]) -> int:
         """Padding wastes work, and a tile costs about one row more than it has."""
         return choices[-1] if rows > 24 else min(choices, key=lambda tall: ceil_div(rows, tall) * (tall + 1))
@@ -33,9 +35,12 @@ def choose_method(kind: TensorType, target: Target, rows: int, round_activations
             tiled = LongGroupTiles if scheme_for(kind, target).group == 256 else ShortGroupTiles
             return tiled(kind, target, TILE_ROWS, panels=8)
         return IntegerSweep(kind, target, height((2, 4, 6) if roomy else (2, 4)), panels=2)
-    if rows == 1 and not kind.quantized:
-        return RealStream(kind, target, tall=1, panels=1)
-    return RealSweep(kind, target, height((2, 4, 6) if roomy else (2, 3)), REAL_PANEL_VECTORS if kind.quantized else 1)
+    panels = REAL_PANEL_VECTORS if kind.quantized else 1
+    if rows == 1 and not windowed:
+        return RealStream(kind, target, 1, panels)
+    vectors = ceil_div(width, target.lanes)
+    spans = {min(vectors, REAL_PANEL_VECTORS), (vectors - 1) % REAL_PANEL_VECTORS + 1}
+    return RealSweep(kind, target, height((2, 4, 6) if roomy else (2, 3)), panels, windowed, tuple(sorted(spans)))
 
 
 class Split(NamedTuple):

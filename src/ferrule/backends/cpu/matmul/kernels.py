@@ -1,7 +1,7 @@
 """The kernels that read panels."""
 
 from ferrule import jit
-from ferrule.backends.cpu.elementwise import Elementwise
+from ferrule.backends.cpu.elementwise import Elementwise, finish
 from ferrule.backends.cpu.matmul.layout import panel_rows
 from ferrule.backends.cpu.matmul.method import Job, Method
 from ferrule.backends.cpu.matmul.real import decode_block
@@ -23,6 +23,7 @@ def matmul(
     depth: Value,
     band_rows: Value,
     item_columns: Value,
+    channels: Value,
     operands: Rest,
     *,
     method: Method,
@@ -36,17 +37,14 @@ def matmul(
         columns = jit.minimum(method.columns, width - start)
         with jit.loop(jit.ceil_div(count, method.tall) * (method.tall * method.columns), step=lanes) as index:
             (sums + index).store(f32(0, lanes))
-        method.multiply(
-            Job(panels + start // panel_rows(method.kind, lanes), x, first_row, count, columns, depth, sums)
-        )
+        first_panel = panels + start // panel_rows(method.kind, lanes)
+        method.multiply(Job(first_panel, x, first_row, count, columns, depth, sums, channels))
         with jit.loop(count) as row, jit.loop(columns, step=lanes) as offset:
             value, column = (sums + row * method.columns + offset).load(lanes), start + offset
             if method.tall > 1:  # rows lie too far apart for the processor to see them coming
                 for array in (y, *(then.row_inputs(operands) if then else ())):
                     (array + (first_row + jit.minimum(row + _ROWS_AHEAD, count - 1)) * width + column).prefetch(level=2)
-            if then:
-                value = then.apply(operands, first_row + row, width, column, width - column, computed=value)
-            (y + (first_row + row) * width + column).store(value, width - column)
+            finish(then, operands, y, first_row + row, width, column, width - column, value)
 
 
 @jit.kernel

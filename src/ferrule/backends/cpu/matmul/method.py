@@ -26,6 +26,7 @@ class Job:
     columns: Value  # of the result: fewer than the panels have rows, at the end of a matrix
     depth: Value
     sums: Pointer  # [row, the rows of the panels], in whole tiles; zero at first
+    channels: Value  # of a convolution, whose `x` is a table [row, tap] of the addresses of so many floats
 
     def panel(self, index: Index) -> Pointer:
         return Pointer.at(self.panels[index], u8)
@@ -62,11 +63,11 @@ class Method:
         return job.sums + row * self.columns + vector * self.target.lanes
 
     @contextmanager
-    def running_sums(self, job: Job, tile: Value) -> Iterator[list[list[Variable]]]:
+    def running_sums(self, job: Job, tile: Value, vectors: int = 0) -> Iterator[list[list[Variable]]]:
         """One tile's sums [row, vector], taken up where the slab before left them, and put back afterwards."""
         lanes = self.target.lanes
         places = [
-            [self.sums_at(job, tile * self.tall + row, vector) for vector in range(self.columns // lanes)]
+            [self.sums_at(job, tile * self.tall + row, vector) for vector in range(vectors or self.columns // lanes)]
             for row in range(self.tall)
         ]
         sums = [[Variable(place.load(lanes)) for place in row] for row in places]

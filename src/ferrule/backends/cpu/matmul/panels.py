@@ -53,7 +53,8 @@ class Panels:
         """For each panel of matrices that are multiplied in one stage, the thread whose share it is."""
         items, first = {}, 0
         for weight in stage:
-            split = split_work(choose_method(weight.type, self._target, 1, True), 1, *weight.shape, self._pool.threads)
+            method = choose_method(weight.type, self._target, 1, weight.shape[0], round_activations=True)
+            split = split_work(method, 1, *weight.shape, self._pool.threads)
             starts = np.arange(0, weight.shape[0], panel_rows(weight.type, self._target.lanes))
             items[weight] = first + starts // split.item_columns
             first += split.items

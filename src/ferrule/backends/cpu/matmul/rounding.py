@@ -17,7 +17,7 @@ from functools import cache
 from ferrule import jit
 from ferrule.formats.description import BlockFormat
 from ferrule.formats.tensor_types import TensorType
-from ferrule.jit import LARGEST_BYTE, Bytes, Floats, Index, Pointer, Target, Value, f32, i8, i32
+from ferrule.jit import LARGEST_BYTE, Bytes, Floats, Index, Pointer, Target, Value, f32, i8, i32, i64
 
 MOST_BYTES_A_VALUE = 2  # no RoundedLayout takes more
 
@@ -111,13 +111,23 @@ class RoundedRow:
 
 
 @jit.kernel
-def round_rows(item: Value, x: Floats, out: Bytes, rows: Value, depth: Value, *, layout: RoundedLayout) -> None:
-    """An item is a tile. The last row is repeated to fill the last one."""
+def round_rows(
+    item: Value, x: Floats, out: Bytes, rows: Value, depth: Value, *, layout: RoundedLayout, channels: int
+) -> None:
+    """An item is a tile. The last row is repeated to fill the last one.
+
+    With `channels`, which must fill whole vectors, `x` is a convolution's table of addresses.
+    """
     lanes = jit.target().lanes
+
+    def load(index: Value) -> Value:
+        place = Pointer.at(x.cast(i64)[index // channels], f32) + index % channels if channels else x + index
+        return place.load(lanes)
+
     with jit.loop(layout.tall) as row, jit.loop(depth // layout.group) as group:
-        source = x + jit.minimum(item * layout.tall + row, rows - 1) * depth + group * layout.group
+        first = jit.minimum(item * layout.tall + row, rows - 1) * depth + group * layout.group
         rounded = RoundedRow(layout, layout.record(out, item, group, depth), row)
-        values = [(source + start).load(lanes) for start in range(0, layout.group, lanes)]
+        values = [load(first + start) for start in range(0, layout.group, lanes)]
         # Compared as integers, a NaN is the greatest of all, so it reaches the result through the scale.
         magnitudes = i32(0)
         for value in values:
