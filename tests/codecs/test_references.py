@@ -16,6 +16,8 @@ def clip(codec, length):
 
 
 def check(codec, reference, length):
+    if not reference:
+        pytest.skip("FERRULE_TEST_MOSS does not name a checkout of OpenMOSS/MOSS-Audio-Tokenizer")
     audio, random = clip(codec, length), np.random.default_rng(length)
     if reference.encode_latents:
         assert decibels(reference.encode_latents(audio), codec.encode_latents(audio, codec.sample_rate)) > 80

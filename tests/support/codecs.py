@@ -1,6 +1,7 @@
 """Codecs with seeded random weights, in their reference implementations. No weight keeps its default."""
 
 import importlib
+import itertools
 import json
 import math
 import os
@@ -10,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 
 @dataclass
@@ -42,9 +43,9 @@ def voice(seconds, rate, channels=1, seed=0):
     return (channel() if channels == 1 else np.stack([channel(), channel()], axis=1)).astype(np.float32)
 
 
-def _seeded(model, folder=None):
+def _randomize(state):
     torch.manual_seed(0)
-    for name, tensor in model.state_dict().items():
+    for name, tensor in state.items():
         if name.endswith(("inv_freq", "initialized", "inited")):
             continue
         if "codebook" in name and tensor.ndim == 2:
@@ -55,6 +56,11 @@ def _seeded(model, folder=None):
             tensor.uniform_(0.5, 1.2)
         else:
             tensor.normal_(0, 0.8 / math.sqrt(tensor[0].numel()))
+    return state
+
+
+def _seeded(model, folder=None):
+    _randomize(model.state_dict())
     if folder:
         model.save_pretrained(folder)
     return model.eval().requires_grad_(False)
@@ -89,7 +95,7 @@ _SMALL_MIMI |= {"intermediate_size": 96, "num_attention_heads": 2, "num_key_valu
 
 def mimi(folder, small=True):
     sizes = _SMALL_MIMI | {"codebook_size": 64, "codebook_dim": 32, "vector_quantization_hidden_dimension": 32}
-    config = transformers.MimiConfig(**sizes | {"num_quantizers": 10} if small else {})
+    config = transformers.MimiConfig(**sizes | {"num_quantizers": 32} if small else {})
     return mimi_reference(_seeded(transformers.MimiModel(config), folder))
 
 
@@ -124,7 +130,7 @@ def snac(folder, small=True, noise=False, **variant):
 
     config = {"sampling_rate": 24000, "encoder_dim": 4 if small else 48, "decoder_dim": 128 if small else 1024}
     config |= {"encoder_rates": [2, 4, 8, 8], "decoder_rates": [8, 8, 4, 2], "vq_strides": [4, 2, 1]}
-    config |= {"attn_window_size": None, "codebook_size": 64 if small else 4096} | variant
+    config |= {"attn_window_size": None, "codebook_size": 64 if small else 4096, "codebook_dim": 8} | variant
     model = _seeded(SNAC(**config))
     for name, tensor in model.state_dict().items():
         if name.endswith("linear.parametrizations.weight.original0") and not noise:
@@ -211,6 +217,9 @@ def neucodec(folder, small=True):
     return xcodec2(folder, small, "NeuCodec")
 
 
+_MOSS_VECTORS = "norm{}.weight", "norm{}.bias", "layer_scale_{}.scale"
+
+
 def moss_config(channels=1, width=32, layers=2, codebooks=3):
     def transformer(given, out):
         sizes = {"input_dimension": given, "output_dimension": out, "d_model": width, "dim_feedforward": 4 * width}
@@ -243,15 +252,39 @@ def moss_config(channels=1, width=32, layers=2, codebooks=3):
     }
 
 
+def _moss_shapes(config):
+    for side in ("encoder", "decoder"):
+        for index, module in list(enumerate(config[f"{side}_kwargs"]))[side == "encoder" :: 2]:
+            given, width, out = (module[key] for key in ("input_dimension", "d_model", "output_dimension"))
+            ends = {"input_proj": (width, given), "output_proj": (out, width)}
+            yield from ((f"{side}.{index}.{end}.weight", shape) for end, shape in ends.items() if shape != (width,) * 2)
+            layer = {"self_attn.in_projs.0.weight": (3 * width, width), "self_attn.out_projs.0.weight": (width, width)}
+            layer |= {"linear1.weight": (4 * width, width), "linear2.weight": (width, 4 * width)}
+            layer |= {name.format(n): (width,) for n in "12" for name in _MOSS_VECTORS}
+            for number, name in itertools.product(range(module["num_layers"]), layer):
+                yield f"{side}.{index}.transformer.layers.{number}.{name}", layer[name]
+    projections = {"input_proj": (24, width), "output_proj": (width, 24)}
+    for number in range(config["quantizer_kwargs"]["num_quantizers"]):
+        yield f"quantizer.quantizers.{number}.codebook.weight", (64, 8)
+        projections |= {f"quantizers.{number}.in_proj": (8, 24), f"quantizers.{number}.out_proj": (24, 8)}
+    for name, (out, given) in projections.items():
+        yield f"quantizer.{name}.bias", (out,)
+        yield f"quantizer.{name}.parametrizations.weight.original0", (out, 1, 1)
+        yield f"quantizer.{name}.parametrizations.weight.original1", (out, given, 1)
+
+
 def moss(folder, small=True, channels=1):
-    """The reference is mono. Stereo is the same model on interleaved samples, at twice the rate."""
+    """The reference is mono, and in no package. Stereo is the same model on interleaved samples, at twice the rate."""
+    sizes = {} if small else {"width": 256, "layers": 4, "codebooks": 16}
+    state = _randomize({name: torch.empty(shape) for name, shape in _moss_shapes(moss_config(**sizes))})
+    save_file(state, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(moss_config(channels, **sizes)))
     if not (source := os.environ.get("FERRULE_TEST_MOSS")):
-        pytest.skip("FERRULE_TEST_MOSS does not name a checkout of OpenMOSS/MOSS-Audio-Tokenizer")
+        return None
     sys.modules.setdefault("moss_reference", types.ModuleType("moss_reference")).__path__ = [source]
     module = importlib.import_module("moss_reference.modeling_moss_audio_tokenizer")
-    sizes = {} if small else {"width": 256, "layers": 4, "codebooks": 16}
-    model = _seeded(module.MossAudioTokenizerModel(module.MossAudioTokenizerConfig(**moss_config(**sizes))), folder)
-    (folder / "config.json").write_text(json.dumps(moss_config(channels, **sizes)))
+    model = module.MossAudioTokenizerModel(module.MossAudioTokenizerConfig(**moss_config(**sizes)))
+    model.eval().requires_grad_(False).load_state_dict(state)
 
     def encoded(audio):
         return model.encode(_batch(audio.ravel(), 1920), return_dict=True)

@@ -208,7 +208,8 @@ class Decoder(_Flow):
 
     def _enter(self, block: Array) -> Floats:
         if not self._codebooks or not len(block):
-            return block.astype(np.float32).ravel()
+            given = block.astype(np.float32)
+            return (self._codec.codebooks.unrounded(given) if self._model.has_two_spaces else given).ravel()
         latents = self._codebooks.latents(block.T)
         if self._model.chunks:
             scales, self._scales = np.split(self._scales, [len(block)])

@@ -45,6 +45,11 @@ class CodecModel:
         return math.lcm(*(book.stride for book in self._codebooks))
 
     @property
+    def has_two_spaces(self) -> bool:
+        """Whether the decoder takes other latents than the encoder gives, as the quantizers' projections decide."""
+        return any(quantizer.space and quantizer.space.enter for quantizer in self.quantizers)
+
+    @property
     def chunks(self) -> Chunks | None:
         return self.decoder[0] if isinstance(self.decoder[0], Chunks) else None
 

@@ -122,6 +122,15 @@ _RENAMES: Renames = {
     **LAYER_RENAMES,
     **CODEBOOKS,
 }
-_PRECISE = ("semantic.*", "acoustic.[0-6].*", "acoustic.[io]*")
+# The first eight codebooks, and the convolutions whose rounding costs the most for their size
+_PRECISE = (
+    "semantic.*",
+    "acoustic.[0-6].*",
+    "acoustic.[io]*",
+    "downsample.*",
+    "*.block.*",
+    "*coder.[35689].*",
+    "*coder.1[14].*",
+)
 
 FAMILY = CodecFamily("mimi", ("mimi",), import_metadata, _RENAMES, forward, _PRECISE, _with_entries)

@@ -52,6 +52,11 @@ class Codebooks:
                 parts.append(self._leave(quantizer.space, total))
         return sum(parts[1:], parts[0])
 
+    def unrounded(self, latents: Floats) -> Floats:
+        """What `latents(codes(...))` would give if the codebooks were exact."""
+        parts = [self._leave(each.space, self._enter(each.space, latents)) for each in self._quantizers]
+        return sum(parts[1:], parts[0])
+
     def _entries(self, book: Codebook, codes: CodeArray) -> Floats:
         return self._leave(book.space, dequantize(book.entries.raw()[codes], book.entries.type))
 

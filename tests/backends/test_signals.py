@@ -1,0 +1,73 @@
+"""The ops over signals, on every target, against the reference back end."""
+
+from fractions import Fraction
+
+import pytest
+from support.graphs import StoredWeight, assert_close, check_against_reference, matrix, normal, vector
+
+from ferrule.backends.reference.backend import ReferenceBackend
+from ferrule.formats.tensor_types import tensor_type
+from ferrule.graph import build
+from ferrule.graph.batch import Batch, Run
+from ferrule.graph.expression import maximum, sin
+from ferrule.graph.nodes import Graph
+from ferrule.graph.ops import Window
+
+WINDOWS = [
+    Window(7, before=6),
+    Window(4, stride=2, before=2, edges="repeat"),
+    Window(3, dilation=5, before=10, edges="reflect"),
+    Window(7, dilation=3, before=9),
+    Window(6, stride=3, before=2, edges="reflect"),
+]
+
+
+def check_signals(backend, result, causal=True):
+    """Two signals in each step. Causal ones go on in a second step, where they have changed places."""
+    steps = [[Run(0, 5, [], 0, slot=0), Run(0, 3, [], 0, slot=1, padding=Fraction(not causal, 3))]]
+    steps += [[Run(3, 1, [], 0, slot=1), Run(5, 2, [], 0, slot=0)]] if causal else []
+    graph = Graph(result)
+    programs = [each.compile(graph) for each in (backend, ReferenceBackend())]
+    for seed, runs in enumerate(steps):
+        inputs = {"x": normal(sum(run.rows for run in runs), *graph.inputs[0][1].shape, seed=seed)}
+        actual, expected = (program.run(Batch(runs), inputs) for program in programs)
+        assert_close(*(each if causal else each[:-1] for each in (actual, expected)))
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize(("kind", "channels"), [("F16", 5), ("Q8_0", 32)])
+def test_convolve(backend, window, kind, channels):
+    weight = matrix(kind, 37, window.taps * channels)
+    y = build.convolve(build.floats("x", 6, channels), weight, window, round_activations=False)
+    check_signals(backend, y, causal=not window.after)
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+def test_filter(backend, window):
+    y = build.filter_channels(build.floats("x", 6, 19), vector(window.taps * 2 * 19), window)
+    check_signals(backend, y, causal=not window.after)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_clip_norm(backend, groups):
+    check_signals(backend, build.clip_norm(build.floats("x", 6, 57), groups, 1e-5), causal=False)
+
+
+@pytest.mark.parametrize("width", [5, 37])
+def test_lstm(backend, width):
+    values = (normal(4 * width, width) / width**0.5).astype("f2")  # larger ones would make the recurrence chaotic
+    weight = StoredWeight(tensor_type("F16"), values.shape, values.view("u1"))
+    check_signals(backend, build.lstm(build.floats("x", 3, 4 * width), weight))
+
+
+def test_sine_and_maximum(backend):
+    y = build.elementwise(lambda x: sin(x) + maximum(0.0, x) / 1000, build.floats("x", 101))
+    check_against_reference(backend, y, Batch([Run(0, 9, [], 0)]), x=normal(9, 101) * 1000)
+
+
+@pytest.mark.parametrize(("window", "causal"), [(1, True), (70, True), (300, True), (None, False)])
+def test_attention_in_a_window_and_in_both_directions(backend, window, causal):
+    q, k, v = (build.floats(name, 2, 18) for name in "qkv")
+    y = build.attention(q, k, v, 0.2, window, "F32", causal=causal)
+    batch = Batch([Run(0, 600, range(10), 0), Run(0, 7, [10], 0)])
+    check_against_reference(backend, y, batch, **{name: normal(607, 2, 18, seed=ord(name)) for name in "qkv"})
