@@ -55,10 +55,10 @@ def race_frames(codec, model, audio, codes):
 
     def their_encode():
         result = model.encode(torch.from_numpy(audio[None, None, : codec.hop]), **kept)
-        kept.update(encoder_past_key_values=result.encoder_past_key_values, padding_cache=result.padding_cache)
+        kept.update(encoder_cache=result.encoder_cache, padding_cache=result.padding_cache)
 
     race("mimi", "one frame, encode", partial(encoder.push, audio[: codec.hop]), their_encode, calls=40)
-    their_decode = partial(model.decode, frame, decoder_past_key_values=cache)
+    their_decode = partial(model.decode, frame, decoder_cache=cache)
     race("mimi", "one frame, decode", partial(decoder.push, codes[:, :1]), their_decode, calls=40)
 
 

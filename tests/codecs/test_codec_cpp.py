@@ -55,6 +55,8 @@ def load_as_it_is(converter, folder, model):
 def load_moss(converter, folder, model):
     (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
     converter.load_from_checkpoint(folder)
+    for module in converter.config["encoder_kwargs"] + converter.config["decoder_kwargs"]:
+        module["context_duration"] = converter.config["causal_transformer_context_duration"]  # it assumes 10 s
 
 
 def load_wavtokenizer(converter, folder, model):
