@@ -16,6 +16,7 @@ import os
 import threading
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -46,15 +47,15 @@ class Launch(NamedTuple):
     kernel: int  # its address
     arguments: Sequence[int]
     items: int
+    wave: int = 0  # if set, the items run so many at a time, in order, as if each wave were a stage
 
 
 class Schedule:
     """Stages of launches, laid out for the threads to read."""
 
     def __init__(self, stages: Sequence[Sequence[Launch]]) -> None:
-        busy = [kept for stage in stages if (kept := [launch for launch in stage if launch.items])]
+        busy = [kept for stage in stages for part in _apart(stage) if (kept := [each for each in part if each.items])]
         launches = [launch for stage in busy for launch in stage]
-        assert len(launches) < MOST_LAUNCHES
         self._arguments = np.array([word for launch in launches for word in launch.arguments], np.int64)
         starts = np.cumsum([0, *(len(launch.arguments) for launch in launches)])
         first_items = np.cumsum([0, *(launch.items for launch in launches)])
@@ -62,8 +63,19 @@ class Schedule:
         kernels = [*(launch.kernel for launch in launches), 0]
         # Both tables end in a row that only closes the one before.
         self.launches = np.stack([first_items, kernels, self._arguments.ctypes.data + 8 * starts], axis=1).ravel()
-        self.stages = np.stack([first_items[first_launches], first_launches], axis=1).ravel()
         self.items = int(first_items[-1])
+        rows = [
+            (item, launch)
+            for stage, (launch, following) in zip(busy, pairwise(first_launches.tolist()), strict=True)
+            for item in range(first_items[launch], first_items[following], stage[0].wave or self.items)
+        ]
+        self.stages = np.array([*rows, (self.items, len(launches))], np.int64).ravel()
+        assert max(len(launches), len(rows)) < MOST_LAUNCHES
+
+
+def _apart(stage: Sequence[Launch]) -> list[list[Launch]]:
+    """A launch in waves shares its stages with no other."""
+    return [[each for each in stage if not each.wave], *([each] for each in stage if each.wave)]
 
 
 def _seat(shared: Pointer, thread: Index) -> Pointer:

@@ -99,8 +99,11 @@ class Lowering:
                 self._clip_norm(node, op, end, given[0])
             case ops.Lstm(weight):
                 method = choose_method(weight.type, self._target, 1, 4 * width, round_activations=False)
-                arguments = weight, given[0], self._in_slot(2 * width), y
-                self._each_row(recurrence.lstm, arguments, [y], method=method, steps=node.shape[0], width=width)
+                gates = recurrence.GatesTogether(weight, weight.name, weight.shape, weight.type)
+                arguments = gates, given[0], self._in_slot(recurrence.LSTM_STATE_VECTORS * width), y
+                steps, wave = node.shape[0], ceil_div(width, self._target.lanes)
+                constants = {"method": method, "steps": steps, "width": width}
+                self._each_row(recurrence.lstm, arguments, [y], steps * wave, wave=wave, **constants)
             case _:
                 assert_never(op)
         return y
@@ -167,6 +170,7 @@ class Lowering:
         writes: list[Buffer],
         items_a_row: int = 1,
         after: Sequence[Buffer] = (),
+        wave: int = 0,
         **constants: Hashable,
     ) -> None:
         """A kernel over signals. It gets the table of spans first, and also waits for the buffers `after`."""
@@ -174,7 +178,7 @@ class Lowering:
 
         def launch(frame: Frame) -> Launch:
             words = [each if isinstance(each, int) else frame[each] for each in arguments]
-            return Launch(address, words, frame.sizes.rows * items_a_row)
+            return Launch(address, words, frame.sizes.rows * items_a_row, wave)
 
         reads = [each for each in (*arguments, *after) if not isinstance(each, int) and each not in writes]
         self.steps.append(Step(reads, writes, launch))

@@ -1,9 +1,34 @@
-"""Recurrences, which run step by step inside one kernel. An item is a row, and each run's first does the work."""
+"""Recurrences, which run step by step inside one launch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ferrule import jit
 from ferrule.backends.cpu.matmul.method import Job, Method
 from ferrule.backends.cpu.spans import Span
+from ferrule.formats.tensor_types import TensorType
+from ferrule.graph.ops import Weight
 from ferrule.jit import Floats, Longs, Value, f32, i64, u8
+
+LSTM_STATE_VECTORS = 3  # the cell, and the outputs of the last even step and the last odd one
+
+
+@dataclass(frozen=True, eq=False)
+class GatesTogether:
+    """An LSTM's weight with its rows as [channel, gate], so that a panel has all that its channels need."""
+
+    source: Weight
+    name: str
+    shape: tuple[int, ...]
+    type: TensorType
+
+    def raw(self) -> NDArray[np.uint8]:
+        return self.source.raw()[np.arange(self.shape[0]).reshape(4, -1).T.ravel()]
+
+    def release(self) -> None:
+        self.source.release()
 
 
 def _sigmoid(x: Value) -> Value:
@@ -16,7 +41,7 @@ def _tanh(x: Value) -> Value:
 
 @jit.kernel
 def lstm(
-    row: Value,
+    item: Value,
     spans: Longs,
     panels: Longs,
     x: Floats,
@@ -27,24 +52,25 @@ def lstm(
     steps: int,
     width: int,
 ) -> None:
-    span, lanes = Span.of(spans, row), jit.target().lanes
-    output, cell = span.state(place), span.state(place) + width
-    jobs = jit.ceil_div(4 * width, method.columns)
-    sums = jit.scratch(f32, jobs * method.columns)
-    with jit.when(row.equals(span.first_row)):
-        with jit.when(span.position.equals(0)), jit.loop(2 * width) as index:
-            output[index] = 0
-        with jit.loop((row + span.rows) * steps, start=row * steps) as step:
-            with jit.loop(jobs) as job:
-                own, out, depth = panels + job * method.panels, sums + job * method.columns, i64(width)
-                method.multiply(Job(own, output.cast(u8), i64(0), i64(1), i64(method.columns), depth, out, depth))
-            for channel, count in jit.vectors(width, lanes):
-                admit, keep, new, emit = (
-                    (x + step * (4 * width) + channel + gate).load(lanes, count)
-                    + (sums + channel + gate).load(lanes, count)
-                    for gate in range(0, 4 * width, width)
-                )
-                memory = jit.fma(_sigmoid(keep), (cell + channel).load(lanes, count), _sigmoid(admit) * _tanh(new))
-                (cell + channel).store(memory, count)
-                for out in (output, y + step * width):
-                    (out + channel).store(_sigmoid(emit) * _tanh(memory), count)
+    """A wave is a step, and an item is one vector of its channels."""
+    lanes = jit.target().lanes
+    step, job = item // jit.ceil_div(width, lanes), item % jit.ceil_div(width, lanes)
+    span, channel, count = Span.of(spans, step // steps), job * lanes, width - job * lanes
+    age, sums = step + (span.position - span.first_row) * steps, jit.scratch(f32, 4 * lanes)
+    cell = span.state(place) + channel
+    older, newer = (span.state(place) + (1 + (age + turn) % 2) * width for turn in (0, 1))
+    sums.store(f32(0, 4 * lanes))
+    with jit.when(age.equals(0)):
+        cell.store(f32(0, lanes), count)
+    with jit.when(age > 0):
+        own, depth = panels + job * method.panels, i64(width)
+        method.multiply(Job(own, older.cast(u8), i64(0), i64(1), i64(4 * lanes), depth, sums, depth))
+    admit, keep, new, emit = (
+        (x + (4 * step + gate) * width + channel).load(lanes, count)
+        + sums.load(4 * lanes).shuffle(range(gate, 4 * lanes, 4))
+        for gate in range(4)
+    )
+    memory = jit.fma(_sigmoid(keep), cell.load(lanes, count), _sigmoid(admit) * _tanh(new))
+    cell.store(memory, count)
+    for out in (newer, y + step * width):
+        (out + channel).store(_sigmoid(emit) * _tanh(memory), count)
