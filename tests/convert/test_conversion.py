@@ -167,7 +167,7 @@ SECOND, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.jso
         (SECOND, lambda path: path.write_bytes(path.read_bytes()[:-1]), f"{SECOND} is cut short"),
         (SECOND, lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         (SECOND, lambda path: save_file({n: t.astype(np.int8) for n, t in load_file(path).items()}, path), "as I8"),
-        (INDEX, lambda path: path.unlink(), "safetensors only"),
+        (INDEX, lambda path: path.unlink(), "neither model.safetensors"),
         (INDEX, lambda path: change_json(path, weight_map={"a": "../b"}), "not the name of a file"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,7 +55,7 @@ def test_real_weights_match_transformers(target, monkeypatch):
 
 def test_real_weights_in_the_default_type_stay_close():
     with ferrule.LLM(SMOL) as llm:
-        ids = llm.tokenize(PROSE)
+        ids = llm.tokenize(PROSE + (Path(__file__).parents[2] / "LICENSE").read_text())
         assert mean_kl(expected_logits(smol_in_transformers(), ids), llm.logits(ids)) < 5e-3
 
 
@@ -100,7 +101,7 @@ def rewritten(source, path, metadata=(), tensors=()):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "mamba"}, {}, "'mamba'. Supported: llama"),
+        ({"general.architecture": "mamba"}, {}, "'mamba'. Supported: .*llama"),
         ({"llama.embedding_length": 512}, {}, r"token_embd.weight has shape \(258, 256\)"),
         ({"llama.attention.head_count_kv": 4}, {}, "attn_k.weight has shape"),
         ({"llama.attention.head_count_kv": 3}, {}, "cannot share"),
