@@ -102,8 +102,9 @@ class Lowering:
                 gates = recurrence.GatesTogether(weight, weight.name, weight.shape, weight.type)
                 arguments = gates, given[0], self._in_slot(recurrence.LSTM_STATE_VECTORS * width), y
                 steps, wave = node.shape[0], ceil_div(width, self._target.lanes)
-                constants = {"method": method, "steps": steps, "width": width}
-                self._each_row(recurrence.lstm, arguments, [y], steps * wave, wave=wave, **constants)
+                self._each_row(
+                    recurrence.lstm, arguments, [y], steps * wave, wave=wave, method=method, steps=steps, width=width
+                )
             case _:
                 assert_never(op)
         return y
