@@ -1,4 +1,4 @@
-"""A vocabulary as an encoder of the `tokenizers` library, kept on disk once it is built.
+"""A BPE vocabulary as an encoder of the `tokenizers` library, kept on disk once it is built.
 
 The encoder knows plain text only: it holds no control token, so no text can come out of it as one.
 """
@@ -11,6 +11,7 @@ import numpy as np
 
 from ferrule.base.files import cached
 from ferrule.base.version import __version__
+from ferrule.text.pretokenizers import in_linear_time
 from ferrule.text.vocabulary import SPACE_MARK, TokenType, Vocabulary, damaged
 
 _LAYOUT = 1  # raise it when `_describe` changes
@@ -24,10 +25,13 @@ def load_encoder(vocabulary: Vocabulary) -> Any:
     encoder = tokenizers.Tokenizer.from_buffer(cached("tokenizers", _key(vocabulary), lambda: _describe(vocabulary)))
     if vocabulary.composes:
         encoder.normalizer = normalizers.NFC()
-    if not vocabulary.sentencepiece:
-        cuts = [pre_tokenizers.Split(tokenizers.Regex(cut), "isolated") for cut in vocabulary.pre_tokenizer.patterns]
+    if vocabulary.byte_level:
+        before, after = (
+            [pre_tokenizers.Split(tokenizers.Regex(in_linear_time(pattern)), "isolated") for pattern in patterns]
+            for patterns in (vocabulary.pre_tokenizer.patterns, vocabulary.pre_tokenizer.byte_patterns)
+        )
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        encoder.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
+        encoder.pre_tokenizer = pre_tokenizers.Sequence([*before, as_bytes, *after])
     return encoder
 
 
@@ -61,7 +65,8 @@ def _describe(vocabulary: Vocabulary) -> bytes:
 
 
 def _stated_merges(vocabulary: Vocabulary, pieces: dict[str, int]) -> list[tuple[str, str]]:
-    known = set(vocabulary.tokens)
+    # An added token may be spelled with spaces where the merges have marks.
+    known = {*vocabulary.tokens, *(text.replace(" ", SPACE_MARK) for text in pieces if " " in text)}
     pairs = []
     for merge in vocabulary.merges or ():
         left, _, right = merge.partition(" ")

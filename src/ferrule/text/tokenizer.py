@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ferrule.base.errors import Error
-from ferrule.text.bpe import load_encoder
+from ferrule.text import bpe, wordpiece
 from ferrule.text.markers import Markers, Part
 from ferrule.text.vocabulary import BYTE_TOKEN, SPACE_MARK, TokenType, Vocabulary
 
@@ -25,30 +25,38 @@ _SILENT_TYPES = frozenset((TokenType.CONTROL.value, TokenType.UNUSED.value))
 
 
 class Tokenizer:
-    """Byte-level BPE or SentencePiece, from GGUF metadata. Any number of threads may share one."""
+    """Byte-level BPE, SentencePiece or WordPiece, from GGUF metadata. Any number of threads may share one."""
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.vocabulary = vocabulary = Vocabulary(metadata)
         self.size = len(vocabulary.tokens)
         self.bos = vocabulary.bos
         self.stop_ids = vocabulary.stop_ids
-        self.controls = Markers(vocabulary.texts_of(TokenType.CONTROL))
+        # The special tokens before and after a text that is embedded, and between a query and its document.
+        self.opening: list[int] = vocabulary.opening
+        self.closing: list[int] = vocabulary.closing
+        self.between: list[int] = vocabulary.between
+        self.controls = Markers(vocabulary.controls)
         self._types = vocabulary.types.tobytes()  # quicker to index than an array
         self._pieces: dict[int, bytes] = {}
-        added = vocabulary.texts_of(TokenType.USER_DEFINED).values()
+        added = () if vocabulary.wordpiece else vocabulary.texts_of(TokenType.USER_DEFINED).values()
         self._added = Markers({self.piece(token).decode(errors="replace"): token for token in added})
-        self._swallow_space = set(self.controls.ids.values()) if vocabulary.markers_swallow_space else set()
-        self._swallow_space -= {vocabulary.bos, vocabulary.unknown, self.controls.ids.get("<|endoftext|>")}
-        self._encoder = load_encoder(vocabulary)
+        self._encoder = (wordpiece.load_encoder if vocabulary.wordpiece else bpe.load_encoder)(vocabulary)
         self._known_bytes = bytes(
             byte
             for letter, byte in _LETTER_BYTES.items()
-            if vocabulary.sentencepiece or self._encoder.token_to_id(letter) is not None
+            if not vocabulary.byte_level or self._encoder.token_to_id(letter) is not None
         )
 
     def encode(self, text: str) -> list[int]:
         """Plain text: no BOS is added, and the text of a control token stays text."""
-        return self._encode([_checked(text)])
+        return self.encode_inputs([text])[0]
+
+    def encode_inputs(self, texts: Sequence[str]) -> list[list[int]]:
+        """Many plain texts at once, each as `encode` gives it."""
+        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+            raise Error(f"Texts must be a list of strings, not {type(texts).__name__}.")
+        return self._encode([[_checked(text)] for text in texts])
 
     def encode_prompt(self, text: str) -> list[int]:
         """A raw prompt: control tokens are parsed, and it begins with BOS if the model asks for that."""
@@ -56,11 +64,9 @@ class Tokenizer:
 
     def encode_parts(self, parts: Sequence[Part]) -> list[int]:
         """A prompt that is already cut into control tokens and the plain text between them."""
-        ids = self._encode([_checked(part) if isinstance(part, str) else part for part in parts])
-        opening = next((part for part in parts if not isinstance(part, str) or part.strip()), None)
-        if self.bos is not None and self.vocabulary.adds_bos and self.bos not in (opening, *ids[:1]):
-            ids.insert(0, self.bos)
-        return ids
+        ids = self._encode([[_checked(part) if isinstance(part, str) else part for part in parts]])[0]
+        first = next((part for part in parts if not isinstance(part, str) or part.strip()), None)
+        return ids if self.bos in (first, *ids[:1]) else self.opening + ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """Control tokens are shown as their text, and bytes that are not UTF-8 as U+FFFD."""
@@ -78,7 +84,7 @@ class Tokenizer:
     def spell(self, token: int, spaced: bool) -> tuple[bytes, bool]:
         """A token's bytes within a text, and `spaced` for the next: whether encoding put a space of its own there."""
         piece = self.piece(token)
-        if self._types[token] in _MARKER_TYPES:
+        if self._types[token] in _MARKER_TYPES and not self.vocabulary.wordpiece:
             return piece, self.vocabulary.space_after_marker
         return piece.removeprefix(b" ") if spaced else piece, False
 
@@ -90,8 +96,8 @@ class Tokenizer:
         return piece
 
     def is_silent(self, token: int) -> bool:
-        """Whether a token has no place in a reply's text: a control token, or padding of the vocabulary."""
-        return self._types[self._in_range(token)] in _SILENT_TYPES
+        """Whether a token has no place in a reply's text: most control tokens, and padding of the vocabulary."""
+        return self._types[self._in_range(token)] in _SILENT_TYPES and token not in self.vocabulary.shown_controls
 
     def _in_range(self, token: int) -> int:
         if not 0 <= token < self.size:
@@ -100,7 +106,10 @@ class Tokenizer:
 
     def _read_piece(self, token: int) -> bytes:
         text = self.vocabulary.tokens[self._in_range(token)]
-        if self.is_silent(token):
+        control = self._types[token] in _SILENT_TYPES
+        if self.vocabulary.wordpiece:
+            return wordpiece.spelling(text, control=control).encode()
+        if control:
             return text.encode()
         if self.vocabulary.sentencepiece:
             return bytes.fromhex(text[3:5]) if BYTE_TOKEN.fullmatch(text) else text.replace(SPACE_MARK, " ").encode()
@@ -108,18 +117,41 @@ class Tokenizer:
             return text.encode()
         return bytes(_LETTER_BYTES[letter] for letter in text)
 
-    def _encode(self, parts: Sequence[Part]) -> list[int]:
-        cut: list[Part] = []
-        for part in parts:
-            if isinstance(part, str):
-                cut += self._added.split(part.lstrip() if cut and cut[-1] in self._swallow_space else part)
-            else:
-                cut.append(part)
-        texts = [self._prepare(part, first=index == 0) for index, part in enumerate(cut) if isinstance(part, str)]
+    def _encode(self, inputs: Sequence[Sequence[Part]]) -> list[list[int]]:
+        cuts = [self._cut(parts) for parts in inputs]
+        texts = [
+            self._prepare(part, first=index == 0)
+            for cut in cuts
+            for index, part in enumerate(cut)
+            if isinstance(part, str)
+        ]
         self._report_unknown_bytes("".join(texts))
         # Unlike `encode`, this call lets other threads run meanwhile.
         encodings = iter(self._encoder.encode_batch_fast(texts, add_special_tokens=False))
-        return [token for part in cut for token in (next(encodings).ids if isinstance(part, str) else (part,))]
+        return [
+            [token for part in cut for token in (next(encodings).ids if isinstance(part, str) else (part,))]
+            for cut in cuts
+        ]
+
+    def _cut(self, parts: Sequence[Part]) -> Sequence[Part]:
+        """The added tokens, too, become parts of their own."""
+        cut: list[Part] = []
+        for part in self._stripped(parts):
+            cut += self._added.split(part) if isinstance(part, str) else (part,)
+        return self._stripped(cut)
+
+    def _stripped(self, parts: Sequence[Part]) -> Sequence[Part]:
+        """Without the white space that some tokens swallow."""
+        if len(parts) < 2:
+            return parts
+        kept = []
+        for before, part, after in zip([None, *parts], parts, [*parts[1:], None], strict=False):
+            if isinstance(part, str):
+                part = part.lstrip() if before in self.vocabulary.strip_after else part
+                part = part.rstrip() if after in self.vocabulary.strip_before else part
+            if part != "":
+                kept.append(part)
+        return kept
 
     def _prepare(self, text: str, *, first: bool) -> str:
         if not self.vocabulary.sentencepiece:
