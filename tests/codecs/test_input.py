@@ -127,3 +127,32 @@ def test_what_a_codec_cannot_do_is_named(seeded, mimi, small_model):
     ]:
         with pytest.raises(ferrule.Error, match=message):
             call()
+
+
+@pytest.mark.parametrize("shape", [(1, 48), (2, 48), (1, 3)])
+def test_a_short_piece_whose_channels_may_come_first_is_refused(mimi, shape):
+    encoder = mimi.encoder()
+    with pytest.raises(ferrule.Error, match=r"audio\.T"):
+        encoder.push(np.zeros(shape))
+    pieces = [encoder.push(np.zeros((48, shape[1]))), encoder.push(np.zeros(shape)), encoder.flush()]
+    assert encoder.labelled(np.concatenate(pieces, axis=1)).source_length == 48 + shape[0]
+
+
+def test_coarse_rows_must_repeat_over_their_stride(seeded):
+    codec = seeded("snac").codec
+    good = codec.encode(voice(1, 24000), 24000).array
+    bad = good.copy()
+    bad[0, 5] ^= 1
+    with pytest.raises(ferrule.Error, match=r"row 0 lasts 4 frames.* frame 5"):
+        codec.decode(bad)
+    decoder = codec.decoder()
+    first = decoder.push(good[:, :5])
+    with pytest.raises(ferrule.Error, match="frame 5"):
+        decoder.push(bad[:, 5:6])
+    assert_array_equal(np.concatenate([first, *decoder.finish(good[:, 5:])]), codec.decode(good))
+
+
+def test_scales_are_not_dropped_in_saving(seeded, tmp_path):
+    with pytest.raises(ferrule.Error, match="scales"):
+        seeded("encodec_48k").codec.encode(voice(1, 48000, 2), 48000).save(tmp_path / "codes.npy")
+    assert not list(tmp_path.iterdir())

@@ -112,3 +112,21 @@ def test_a_flushed_stream_and_a_closed_codec_say_so(seeded):
     for late in (decoder.flush, codec.encoder):
         with pytest.raises(ferrule.Error, match="closed"):
             late()
+
+
+def test_after_closing_codes_can_be_labelled_but_not_decoded(seeded):
+    mimi = seeded("mimi").codec
+    with ferrule.Codec(mimi.path) as codec:
+        encoder = codec.encoder()
+        array = streamed(encoder, [audio := voice(1, 24000)], axis=1)
+        blocks = codec.decoder().finish(array)
+    assert_array_equal(mimi.decode(encoder.labelled(array)), mimi.decode(mimi.encode(audio, 24000)))
+    with pytest.raises(ferrule.Error, match="This codec has been closed"):
+        next(blocks)
+
+
+def test_codes_with_scales_stream_by_being_labelled(seeded):
+    codec, audio = seeded("encodec_48k").codec, voice(2.5, 48000, 2)
+    encoder = codec.encoder()
+    blocks = codec.decoder().finish(encoder.labelled(streamed(encoder, cut(audio, 0), axis=1)))
+    assert_array_equal(np.concatenate(list(blocks)), codec.decode(codec.encode(audio, 48000)))

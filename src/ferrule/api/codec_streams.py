@@ -58,6 +58,7 @@ def _advance(flows: Sequence[_Flow], pieces: Sequence[Any], last: bool) -> Itera
 def _blocks(flows: Sequence[_Flow], given: list[Array], last: bool) -> Iterator[tuple[int, Array]]:
     size = flows[0]._block
     for start in range(0, max(*map(len, given), 1), size):
+        flows[0]._codec.check_open()  # it may have been closed since the last block
         active = {index: flows[index] for index, piece in enumerate(given) if start < max(len(piece), 1)}
         for index, flow in active.items():
             flow._stream.ended = last and start + size >= len(given[index])
@@ -93,6 +94,7 @@ class Encoder(_Flow):
         if latents and codebooks is not None:
             raise Error("Latents are what the codebooks approximate, so they take no number of codebooks.")
         self._codebooks, self._axis = None if latents else codec.codebooks, 0 if latents else 1
+        self._signature = NO_SIGNAL if latents else codec.signature  # now, so that labelling needs no open file
         most = model.codebook_count
         self._count = most if codebooks is None else whole_number("codebooks", codebooks, 1, most)
         self._held, self._scales = NO_SIGNAL, list[Floats]()
@@ -115,7 +117,7 @@ class Encoder(_Flow):
         ):
             raise Error("Only all the codes of a flushed encoder can be labelled.")
         scales = joined(self._scales)[np.cumsum([0, *model.frames(intake.length)])[:-1]] if model.chunks else NO_SIGNAL
-        own = self._codec.architecture, self._codec.signature, model.sample_rate, model.channels, intake.length
+        own = self._codec.architecture, self._signature, model.sample_rate, model.channels, intake.length
         return Codes(array, scales, *own, intake.rate, intake.channels, intake.given)
 
     def _accept(self, piece: Any) -> Array:
@@ -145,6 +147,7 @@ class Decoder(_Flow):
         self._codebooks = None if latents else codec.codebooks
         self._frames, self._scales = 0, NO_SIGNAL  # so far; and those of the frames yet to enter
         self._left: int | None = None  # samples, where Codes have told
+        self._latest: dict[int, Array] = {}  # the last code of each row that has a stride
 
     def push(self, frames: Array) -> Floats:
         """Codes [codebooks, frames], or latents [frames, width], to the audio that they complete."""
@@ -193,6 +196,7 @@ class Decoder(_Flow):
             )
         for extreme in (array.min(initial=0), array.max(initial=0)):
             whole_number("A code", int(extreme), 0, model.codebook_size - 1)
+        latest = self._check_strides(array)
         if isinstance(codes, Codes):
             counts = model.frames(min(codes.length, (array.shape[1] + 1) * model.hop))
             if (
@@ -204,7 +208,24 @@ class Decoder(_Flow):
                     f"These codes' frames and scales are not those of one whole clip of {codes.length} samples."
                 )
             self._left, self._scales = codes.length, codes.scales.repeat(counts) if model.chunks else NO_SIGNAL
+        self._latest = latest
         return array
+
+    def _check_strides(self, array: Array) -> dict[int, Array]:
+        """Gives what `_latest` is after these frames, since a piece may end within a stride."""
+        latest = dict(self._latest)
+        books = [book for quantizer in self._model.quantizers for book in quantizer.codebooks]
+        for index, (book, row) in enumerate(zip(books, array, strict=False)):
+            if book.stride > 1 and len(row):
+                changes = self._frames + np.flatnonzero(np.diff(row, prepend=latest.get(index, row[:1])))
+                if len(wrong := changes[changes % book.stride > 0]):
+                    raise Error(
+                        f"Each code in row {index} lasts {book.stride} frames, but the row changes at frame "
+                        f"{wrong[0]}. Fill it with numpy.repeat(level, {book.stride}), and cut clips only at "
+                        f"multiples of {self._model.coarsest_stride} frames."
+                    )
+                latest[index] = row[-1:].copy()
+        return latest
 
     def _enter(self, block: Array) -> Floats:
         if not self._codebooks or not len(block):

@@ -35,7 +35,7 @@ class Codes:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As .npz, or as a bare .npy of the array alone."""
-        bare = check_name(Path(path), latents=False)
+        bare = check_name(Path(path), latents=False, scales=len(self.scales) > 0)
         with atomic_write(Path(path)) as file:
             if bare:
                 np.save(file, self.array)
@@ -57,13 +57,16 @@ class Codes:
             raise Error(f"These codes are from another {codec} model, whose codebooks differ from this one's.")
 
 
-def check_name(path: Path, *, latents: bool) -> bool:
+def check_name(path: Path, *, latents: bool, scales: bool = False) -> bool:
     """Tells whether the name is that of a bare array."""
     if latents and path.suffix.lower() != ".npy":
         raise Error(f"Latents are written as a bare array, so the name must end in .npy, and {path} does not.")
     if path.suffix.lower() not in (".npz", ".npy"):
         raise Error(f"The name of a file of codes must end in .npz or .npy, and {path} does not.")
-    return path.suffix.lower() == ".npy"
+    bare = path.suffix.lower() == ".npy"
+    if bare and scales and not latents:
+        raise Error("This codec's codes cannot be decoded without their scales, which .npy lacks. Write .npz.")
+    return bare
 
 
 def save_latents(path: Path, blocks: Iterable[NDArray[np.float32]], width: int) -> int:
@@ -91,6 +94,11 @@ def load_file(path: Path) -> Codes | NDArray[Any]:
         with loaded:
             if sum(entry.file_size for entry in loaded.zip.infolist()) > MOST_FILE_BYTES:
                 raise Error(f"{path} unpacks to more than {MOST_FILE_BYTES >> 30} GiB, which is the limit.")
+            if "version" not in loaded.files:
+                raise Error(
+                    f"{path} is an archive of {', '.join(loaded.files) or 'nothing':.80}, not a file of codes from "
+                    "`ferrule encode` or Codes.save. Save the array of codes alone, as .npy, with numpy.save."
+                )
             if (version := loaded["version"].item()) != FORMAT_VERSION:
                 raise Error(f"{path} is in version {version} of the format for codes. Upgrade Ferrule to read it.")
             numbers = (field.name for field in fields(Codes)[4:])

@@ -44,6 +44,11 @@ class Intake:
                 f"Audio must be [samples] or [samples, channels], with at most {MOST_CHANNELS} channels, "
                 f"not {audio.shape}. If the channels come first, pass audio.T."
             )
+        if not self.channels and 0 < len(samples) < samples.shape[1] > 2:  # one sample of stereo is plain enough
+            raise Error(
+                f"Audio of shape {audio.shape} has more channels than samples. If the channels come first, "
+                f"pass audio.T. If not, begin with at least {samples.shape[1]} samples."
+            )
         peak = np.maximum(samples.max(initial=0), -samples.min(initial=0)) if audio.dtype.kind == "f" else 0
         if not peak <= _LOUDEST:
             raise Error(f"Float audio must be finite, with its full scale at 1, and this reaches {peak:.6g}.")

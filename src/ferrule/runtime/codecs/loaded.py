@@ -60,4 +60,4 @@ class LoadedCodec:
     def signature(self) -> NDArray[np.float32]:
         """The start of the first codebook, which tells codecs of one architecture apart, whatever their file type."""
         entries = self.model.quantizers[0].codebooks[0].entries
-        return dequantize(entries.raw()[:_SIGNATURE_NUMBERS], entries.type).ravel()[:_SIGNATURE_NUMBERS]
+        return dequantize(entries.raw()[:_SIGNATURE_NUMBERS], entries.type).ravel()[:_SIGNATURE_NUMBERS].copy()
