@@ -57,6 +57,7 @@ def test_the_conversion_is_reported(mimi, tmp_path):
     soundfile.write(tmp_path / "in.wav", voice(1, 44100, 2), 44100)
     done = spawn("encode", mimi.path, tmp_path / "in.wav", tmp_path / "codes.npz")
     assert done.returncode == 0 and "mixed down" in done.stderr and "resampled" in done.stderr
+    assert "1.00 s in 13 frames" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -68,11 +69,15 @@ def test_the_conversion_is_reported(mimi, tmp_path):
         ("decode", "in.wav", "old.wav", "no file of codes"),
         ("decode", "large.npy", "old.wav", "64"),
         ("decode", "large.npy", "old.npz", "ending"),
+        ("decode", "own.npz", "old.wav", "numpy.save"),
+        ("decode", "empty.npy", "old.flac", "no frames"),
     ],
 )
 def test_a_mistake_is_named_and_loses_nothing(mimi, tmp_path, command, source, output, message):
     soundfile.write(tmp_path / "in.wav", voice(1, 24000), 24000)
     np.save(tmp_path / "large.npy", np.full((1, 3), 64))
+    np.save(tmp_path / "empty.npy", np.zeros((1, 0), int))
+    np.savez(tmp_path / "own.npz", codes=np.zeros((1, 3), int))
     for name in ("text.wav", output):
         (tmp_path / name).write_text("kept")
     done = spawn(command, mimi.path, tmp_path / source, tmp_path / output)

@@ -13,7 +13,6 @@ CodecName = Annotated[
     str, typer.Argument(metavar="CODEC", help="A .gguf file, a checkpoint folder, or owner/repo[:TYPE].")
 ]
 Lossy = Annotated[bool, typer.Option("--lossy", help="Round a quantized file's activations too: faster, less exact.")]
-_BLOCK_SECONDS = 10
 
 
 def encode(
@@ -35,28 +34,28 @@ def encode(
     from ferrule.base.progress import progress_bar
     from ferrule.gguf.writer import check_destination
 
-    bare = check_name(output, latents=latents)
+    check_name(output, latents=latents)
     check_destination(output, [source])
     with read_sound(source) as sound, Codec(model, device, threads, lossy=lossy) as codec:
         check_destination(output, [codec.path])
-        encoder = codec.encoder(codebooks, sample_rate=sound.samplerate, latents=latents)
-        if bare and not latents and codec.has_scales:
-            raise Error("This codec's codes cannot be decoded without their scales, which .npy lacks. Write .npz.")
+        encoder = codec.encoder(codebooks, sample_rate=sound.rate, latents=latents)
+        check_name(output, latents=latents, scales=codec.has_scales)
+        duration = f"{sound.length / sound.rate:,.2f} s"
 
         def frames() -> Iterator[Any]:
-            with progress_bar("Encoding, in seconds", -(-sound.frames // sound.samplerate), in_bytes=False) as advance:
-                while len(block := sound.read(_BLOCK_SECONDS * sound.samplerate, "float32", always_2d=True)):
+            with progress_bar("Encoding, in seconds", -(-sound.length // sound.rate), in_bytes=False) as advance:
+                for block in sound.blocks():
                     yield encoder.push(block)
-                    advance(-(-len(block) // sound.samplerate))
+                    advance(-(-len(block) // sound.rate))
             yield encoder.flush()
 
         if latents:
             count = save_latents(output, frames(), codec.latent_width)
-            print(f"{output}: {count:,} frames of {codec.latent_width} latents")
+            print(f"{output}: {duration} in {count:,} frames of {codec.latent_width} latents")
             return
         codes = encoder.labelled(np.concatenate(list(frames()), axis=1))
     codes.save(output)
-    print(f"{output}: {codes.array.shape[1]:,} frames of {len(codes.array)} codes")
+    print(f"{output}: {duration} in {codes.array.shape[1]:,} frames of {len(codes.array)} codes")
 
 
 def decode(
@@ -82,6 +81,8 @@ def decode(
         check_destination(output, [codec.path])
         blocks, rate, written = codec.decoder(latents=latents).finish(given), codec.sample_rate, 0
         length = given.length if isinstance(given, Codes) else given.shape[not latents] * codec.hop
+        if not length:
+            raise Error(f"{source} holds no frames, so there is no audio to write.")
         with (
             write_sound(output, rate, codec.channels, length) as write,
             progress_bar("Decoding, in seconds", length // rate, in_bytes=False) as advance,
