@@ -1,9 +1,19 @@
+import itertools
 import json
 
 import pytest
 import tokenizers
-from support.vocabularies import hub_tokenizer_folder, llama_cpp_ids, shared_metadata, spelled, varied_texts
-from tokenizers import Regex, models, normalizers, pre_tokenizers, processors
+import transformers
+from support.vocabularies import (
+    converted,
+    hub_tokenizer_folder,
+    llama_2_pieces,
+    llama_cpp_ids,
+    shared_metadata,
+    spelled,
+    varied_texts,
+)
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, processors
 
 import ferrule
 from ferrule.convert.vocabulary import vocabulary_metadata
@@ -13,15 +23,13 @@ from ferrule.text.tokenizer import BYTE_LETTERS, Tokenizer
 from ferrule.text.vocabulary import PREFIX, TokenType
 
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def from_hub(repository):
     # AutoTokenizer rebuilds SmolLM2's pre-tokenizer as GPT-2's. This class keeps the one in tokenizer.json.
-    from transformers import PreTrainedTokenizerFast
-
     folder = hub_tokenizer_folder(repository)
-    config = json.loads((folder / "config.json").read_text())
-    return vocabulary_metadata(folder, config, config["vocab_size"]), PreTrainedTokenizerFast.from_pretrained(folder)
+    return converted(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("repository", [SMOLLM, GPT2])
@@ -51,12 +59,8 @@ def test_keys_equal_those_of_llama_cpps_converter():
 
 
 def llama_2(folder, metaspace):
-    """Llama 2's tokenizer.json in its newer or older layout, as transformers derives it from the scores."""
-    from transformers.convert_slow_tokenizer import generate_merges
-
-    metadata = shared_metadata("llama-spm")
-    ids = {text: token for token, text in enumerate(metadata[PREFIX + "tokens"])}
-    merges = generate_merges(ids, dict(zip(ids, metadata[PREFIX + "scores"].tolist(), strict=True)))
+    """Llama 2's tokenizer.json in its newer or older layout."""
+    ids, merges = llama_2_pieces()
     reference = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
     if metaspace:
         reference.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -86,8 +90,10 @@ def test_llama_cpp_reads_our_sentencepiece_as_it_does_its_own(tmp_path):
 def small_checkpoint(folder, name="gpt-2", ignore_merges=False, **files):
     ids = {text: token for token, text in enumerate([*BYTE_LETTERS, "he", "the"])}
     tokenizer = tokenizers.Tokenizer(models.BPE(ids, [("h", "e")], ignore_merges=ignore_merges))
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PRE_TOKENIZERS[name].patterns]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    row = PRE_TOKENIZERS[name]
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in row.patterns + row.byte_patterns]
+    cuts.insert(len(row.patterns), pre_tokenizers.ByteLevel(False, use_regex=False))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(cuts)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens(["<a>", "<b>"])
     tokenizer.add_tokens(["<think>", "<|user|>"])
@@ -105,6 +111,128 @@ def test_every_pre_tokenizer_is_recognised(tmp_path, name, ignore_merges):
     assert PRE_TOKENIZERS[metadata[PREFIX + "pre"]].patterns == PRE_TOKENIZERS[name].patterns
     text = "<think>".join(varied_texts(100))
     assert Tokenizer(metadata).encode_prompt(text) == reference.encode(text).ids
+
+
+def assert_equals_transformers(tokenizer, reference, markers):
+    texts = varied_texts(200)
+    assert tokenizer.encode_inputs(texts) == reference(texts, add_special_tokens=False).input_ids
+    for first, second, marker in zip(texts[::2], texts[1::2], itertools.cycle(markers)):
+        first, second = "A" + first, "B" + second
+        query, document = tokenizer.encode_inputs([first, second])
+        pair = [*tokenizer.opening, *query, *tokenizer.between, *document, *tokenizer.closing]
+        assert pair == reference(first, second).input_ids
+        text = f"{first} {marker}\n{second}"
+        assert tokenizer.encode_prompt(text) + tokenizer.closing == reference.encode(text)
+
+
+@pytest.mark.parametrize("repository", [MINILM, "cross-encoder/ms-marco-MiniLM-L6-v2", "google-bert/bert-base-cased"])
+def test_wordpiece_equals_transformers_here_and_in_llama_cpp(repository, tmp_path):
+    folder = hub_tokenizer_folder(repository, generates=False)
+    metadata, reference = converted(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = Tokenizer(metadata)
+    assert_equals_transformers(tokenizer, reference, ["[SEP]", "[MASK]"])
+    assert metadata[PREFIX + "token_type_count"] == 2
+    for text in [*varied_texts(200), "a" * 100, "a" * 101, "[CLS] ##s ▁the İ ΟΣ", "".join(map(chr, range(0x3000)))]:
+        ids = tokenizer.encode(text)
+        assert ids == reference.encode(text, add_special_tokens=False, split_special_tokens=True)
+        ids = tokenizer.opening + ids + tokenizer.closing
+        assert tokenizer.decode(ids) == reference.decode(ids, clean_up_tokenization_spaces=False)
+    text = " ".join(varied_texts(300)).replace("한국어", "")  # stripping accents, llama.cpp loses Hangul's vowels
+    assert llama_cpp_ids(metadata, text, tmp_path, special=True) == reference.encode(text)
+
+
+def test_a_word_added_to_wordpiece_matches_in_any_case_and_place(tmp_path):
+    reference = transformers.AutoTokenizer.from_pretrained(hub_tokenizer_folder(MINILM, generates=False))
+    reference.add_tokens(["covid-19"])
+    reference.save_pretrained(tmp_path)
+    tokenizer, text = Tokenizer(converted(tmp_path, vocab_size=len(reference))), "PostCOVID-19s, covid-19"
+    assert tokenizer.encode(text) == reference.encode(text, add_special_tokens=False)
+    assert tokenizer.encode(text).count(len(reference) - 1) == 2
+
+
+def gemma(folder, model_type, **options):
+    """Gemma's layout around Llama 2's tokens. Runs of white space are added tokens in Gemma 3."""
+    ids, merges = llama_2_pieces()
+    for text in ("\n", "\n\n", "\t", "<pad>", "<eos>", "<bos>", "<mask>"):
+        ids[text] = len(ids)
+    reference = transformers.GemmaTokenizer(ids, [("\n", "\n"), *merges], **options)
+    reference.add_tokens(["<|turn>", "<turn|>", "<|channel>", '<|"|>'], special_tokens=True)
+    if model_type == "gemma3_text":
+        reference.add_tokens([AddedToken(text, normalized=False) for text in ("\n", "\n\n", "▁▁", "▁▁▁▁", "<table>")])
+    reference.save_pretrained(folder)
+    return reference, converted(folder, model_type=model_type, vocab_size=len(reference))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "embeds", "kind"),
+    [("gemma3_text", False, "llama"), ("gemma3_text", True, "llama"), ("gemma4_text", False, "gemma4")],
+)
+def test_gemma_equals_transformers_here_and_in_llama_cpp(tmp_path, model_type, embeds, kind):
+    reference, metadata = gemma(tmp_path, model_type, add_bos_token=True, add_eos_token=embeds)
+    assert metadata[PREFIX + "model"] == kind
+    assert_equals_transformers(Tokenizer(metadata), reference, ["<turn|>", "<|channel>", "<table>", "</s>"])
+    text = "<turn|>".join(varied_texts(300)) + "."
+    assert llama_cpp_ids(metadata, text, tmp_path, special=True) == reference.encode(text)
+
+
+def test_gemma_4_shows_its_markup_and_always_has_bos(tmp_path):
+    reference, metadata = gemma(tmp_path, "gemma4")
+    assert metadata[PREFIX + "add_bos_token"]
+    for keys in ({"add_bos_token": False}, {"model": "gpt2", "pre": "gemma4"}):
+        tokenizer = Tokenizer(metadata | {PREFIX + key: value for key, value in keys.items()})
+        text = '<|turn><|channel>a b<|"|><turn|>'
+        ids = tokenizer.encode_prompt(text)
+        assert ids == [reference.bos_token_id, *reference.encode(text)]
+        assert tokenizer.decode(token for token in ids if not tokenizer.is_silent(token)) == '<|channel>a b<|"|>'
+        assert set(spelled(tokenizer, tokenizer.stop_ids)) == {"<eos>", "<turn|>"}
+
+
+def byte_level(kind, **options):
+    metadata = shared_metadata("gpt-2")
+    ids = {text: token for token, text in enumerate(metadata[PREFIX + "tokens"])}
+    return getattr(transformers, kind)(
+        vocab=ids, merges=[tuple(merge.split(" ")) for merge in metadata[PREFIX + "merges"]], **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("Qwen2Tokenizer", "qwen2"), ("Qwen3_5Tokenizer", "qwen35"), ("RobertaTokenizer", "gpt-2")]
+)
+def test_byte_level_classes_equal_transformers(tmp_path, kind, name):
+    reference = byte_level(kind)
+    sides = {"<|left|>": {"lstrip": True}, "<|right|>": {"rstrip": True}, "<both>": {"lstrip": True, "rstrip": True}}
+    reference.add_tokens([AddedToken(text, normalized=False, **strips) for text, strips in sides.items()])
+    reference.save_pretrained(tmp_path)
+    metadata = converted(tmp_path, vocab_size=len(reference) + 5)
+    assert metadata[PREFIX + "pre"] == name
+    assert_equals_transformers(Tokenizer(metadata), reference, sides)
+
+
+def test_qwen3_embedding_closes_with_another_token_than_its_eos(tmp_path):
+    reference = byte_level("Qwen2Tokenizer", eos_token="<|im_end|>")
+    closing = processors.TemplateProcessing("$A <|endoftext|>", "$A $B <|endoftext|>", [("<|endoftext|>", 50256)])
+    reference.backend_tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), closing])
+    reference.save_pretrained(tmp_path)
+    metadata = converted(tmp_path, vocab_size=len(reference))
+    assert_equals_transformers(Tokenizer(metadata), reference, ["<|im_end|>"])
+    assert Tokenizer(metadata).stop_ids == {50256, reference.eos_token_id}
+    assert (metadata[PREFIX + "add_eos_token"], metadata[PREFIX + "eos_token_id"]) == (True, 50256)
+
+
+def test_falcon_cuts_numbers_among_the_letters_that_spell_bytes(tmp_path):
+    reference = byte_level("GPT2Tokenizer").backend_tokenizer
+    reference.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Punctuation("contiguous"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False),
+            pre_tokenizers.Digits(),
+            pre_tokenizers.Split(Regex("[0-9][0-9][0-9]"), "isolated"),
+        ]
+    )
+    reference.save(str(tmp_path / "tokenizer.json"))
+    metadata, text = converted(tmp_path, vocab_size=50257), "`+~".join(varied_texts(300))
+    assert metadata[PREFIX + "pre"] == "falcon"
+    assert Tokenizer(metadata).encode(text) == reference.encode(text).ids
 
 
 def test_special_tokens_and_padding(tmp_path):
@@ -141,6 +269,9 @@ def test_named_templates_and_the_template_file(tmp_path):
         ({"model": {"type": "Unigram"}}, "Unigram"),
         ({"model": {"vocab": {"a": 500}, "merges": []}}, "token 500, but .* 262 rows"),
         ({"model": {"vocab": {"a": 0}, "merges": ["a a"]}}, "needs 'aa'"),
+        ({"post_processor": {"type": "Other"}}, "post-processor.*Other"),
+        ({"model": {"type": "WordPiece", "continuing_subword_prefix": "@@"}}, "prefix.*@@"),
+        ({"model": {"type": "WordPiece", "continuing_subword_prefix": "##"}}, "pre-tokenizer"),
         ({"model": []}, "not laid out"),
         ({"added_tokens": [{"id": "x"}]}, "not laid out"),
     ],

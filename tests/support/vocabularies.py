@@ -10,6 +10,7 @@ import pytest
 from support.peer import run_llama_cpp
 
 import ferrule.gguf
+from ferrule.convert.vocabulary import vocabulary_metadata
 from ferrule.text.tokenizer import BYTE_LETTERS
 from ferrule.text.vocabulary import PREFIX, TokenType
 
@@ -41,11 +42,26 @@ def shared_metadata(name):
 
 
 @functools.cache
-def hub_tokenizer_folder(repository):
+def hub_tokenizer_folder(repository, generates=True):
     from huggingface_hub import hf_hub_download
 
-    names = ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json")
+    names = ("config.json", *["generation_config.json"] * generates, "tokenizer_config.json", "tokenizer.json")
     return Path([hf_hub_download(repository, name) for name in names][-1]).parent
+
+
+def converted(folder, **config):
+    """The metadata of the tokenizer in a folder. `config` stands in for a config.json that is not there."""
+    config = config or json.loads((folder / "config.json").read_text())
+    return vocabulary_metadata(folder, config, config["vocab_size"])
+
+
+def llama_2_pieces():
+    """Llama 2's tokens and merges, as transformers derives them from the scores."""
+    from transformers.convert_slow_tokenizer import generate_merges
+
+    metadata = shared_metadata("llama-spm")
+    ids = {text: token for token, text in enumerate(metadata[PREFIX + "tokens"])}
+    return ids, generate_merges(ids, dict(zip(ids, metadata[PREFIX + "scores"].tolist(), strict=True)))
 
 
 def _metadata(groups, keys):
@@ -83,14 +99,24 @@ def small_sentencepiece(controls=("<|user|>", "<|end|>"), added=("<think>", "</t
     return _metadata(groups, {"model": "llama", "scores": scores} | keys)
 
 
+def small_wordpiece(**keys):
+    groups = [
+        (TokenType.CONTROL, ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]),
+        (TokenType.NORMAL, ["▁a", "▁A", "▁á", "▁Á", "a", "▁[", "▁]", "▁sep"]),
+    ]
+    ids = {"unknown_token_id": 1, "bos_token_id": 2, "seperator_token_id": 3}
+    return _metadata(groups, {"model": "bert"} | ids | keys)
+
+
 def spelled(tokenizer, ids):
     return [tokenizer.vocabulary.tokens[token] for token in ids]
 
 
-def llama_cpp_ids(metadata, text, folder, *options):
-    """What llama.cpp makes of `text` with this vocabulary, without BOS."""
+def llama_cpp_ids(metadata, text, folder, special=False):
+    """What llama.cpp makes of `text` with this vocabulary. With `special`, it adds BOS, EOS and the like."""
     keys = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
     ferrule.gguf.write(folder / "vocabulary.gguf", {"general.architecture": "llama", **keys}, {})
     (folder / "text").write_bytes(text.encode())
     files = ("-m", folder / "vocabulary.gguf", "-f", folder / "text")
-    return json.loads(run_llama_cpp("llama-tokenize", *files, "--ids", "--no-bos", "--no-escape", *options).stdout)
+    options = () if special else ("--no-bos",)
+    return json.loads(run_llama_cpp("llama-tokenize", *files, "--ids", "--no-escape", *options).stdout)

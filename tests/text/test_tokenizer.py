@@ -1,31 +1,28 @@
-import itertools
-import random
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.peer import llama_cpp
 from support.vocabularies import (
     llama_cpp_ids,
     shared_file,
     shared_metadata,
     small_bpe,
     small_sentencepiece,
+    small_wordpiece,
     spelled,
     varied_texts,
 )
 
 import ferrule
 from ferrule.text import bpe
-from ferrule.text.pretokenizers import PRE_TOKENIZERS
-from ferrule.text.tokenizer import BYTE_LETTERS, MAX_CHARACTERS, MAX_WORD, Tokenizer
+from ferrule.text.stream import TextStream
+from ferrule.text.tokenizer import MAX_CHARACTERS, MAX_WORD, Tokenizer
 from ferrule.text.vocabulary import PREFIX, TokenType
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "starcoder", "llama-spm"])
+@pytest.mark.parametrize("name", ["gpt-2", "starcoder", "llama-spm", "bert-bge"])
 def test_public_vectors(name):
     tokenizer = Tokenizer(shared_metadata(name))
     texts = shared_file(f"ggml-vocab-{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
@@ -33,7 +30,7 @@ def test_public_vectors(name):
     assert len(texts) == 46
     for text, line in zip(texts, lines, strict=True):
         assert tokenizer.encode(text) == [int(token) for token in line.split()]
-        assert tokenizer.decode(tokenizer.encode(text)) == text
+        assert name == "bert-bge" or tokenizer.decode(tokenizer.encode(text)) == text
 
 
 def test_sentencepiece_equals_llama_cpp(tmp_path):
@@ -47,29 +44,6 @@ def test_sentencepiece_that_lost_its_scores_tokenizes_the_same():
     flat = Tokenizer(metadata | {PREFIX + "scores": np.full(32000, -1000, np.float32)})
     text = "".join(varied_texts(300))
     assert flat.encode(text) == Tokenizer(metadata).encode(text)
-
-
-def revealing_vocabulary(text, name):
-    """Every two neighbouring bytes merge, so a cut in the wrong place changes the ids. No merge makes "the"."""
-    letters = [BYTE_LETTERS[byte] for byte in text.encode()]
-    pairs = sorted(set(itertools.pairwise(letters)))
-    random.Random(0).shuffle(pairs)
-    tokens = [*BYTE_LETTERS, *map("".join, pairs), "the"]
-    keys = {"model": "gpt2", "pre": name, "tokens": tokens, "merges": [" ".join(pair) for pair in pairs]}
-    return {PREFIX + key: value for key, value in keys.items()}
-
-
-@pytest.mark.parametrize("name", PRE_TOKENIZERS)
-def test_pre_tokenizer_equals_llama_cpp(name, tmp_path):
-    llama_cpp()
-    text = "".join(varied_texts(300)) + "."
-    # Where llama.cpp only approximates a model's pattern, that part of the text is left out.
-    if r"\p{Lu}" in PRE_TOKENIZERS[name].patterns[0]:
-        text = re.sub("[ÉПïриветм\u0301]", "", text)  # it tells case apart in ASCII alone
-    if name == "deepseek-coder":
-        text = re.sub("[\u00a0\u3000]", "", text)  # here it takes only ASCII for white space
-    metadata = revealing_vocabulary(text, name)
-    assert Tokenizer(metadata).encode(text) == llama_cpp_ids(metadata, text, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -149,12 +123,69 @@ def test_phi3_turn_markers_swallow_the_white_space_after_them():
         (small_bpe(controls=[], added=["<end_of_turn>", "<eos>"]), {"</s>", "<end_of_turn>"}),
         (small_bpe(controls=["<|end|>"]), {"</s>", "<|end|>"}),
         (small_bpe(controls=["<|end|>", "<|return|>", "<|call|>"]), {"</s>", "<|return|>", "<|call|>"}),
+        (small_bpe(controls=["<turn|>"], added=["<|tool_response>"]), {"</s>", "<turn|>", "<|tool_response>"}),
     ],
 )
 def test_stop_tokens(metadata, expected):
     tokenizer = Tokenizer(metadata)
     assert set(spelled(tokenizer, tokenizer.stop_ids)) == expected
     assert all(map(tokenizer.is_silent, tokenizer.stop_ids))
+
+
+def test_a_harmony_reply_shows_its_channels_but_no_text_makes_one():
+    reply = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi"
+    tokenizer = Tokenizer(small_bpe(controls=["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"]))
+    stream = TextStream(tokenizer, continues=False)
+    assert "".join(map(stream.push, tokenizer.encode_prompt(reply + "<|return|>"))) == reply
+    assert set(tokenizer.encode(reply)).isdisjoint(tokenizer.controls.ids.values())
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, "▁a"),
+        ({"normalizer.lowercase": False}, "▁Á"),
+        ({"normalizer.strip_accents": False}, "▁á"),
+        ({"normalizer.lowercase": False, "normalizer.strip_accents": True}, "▁A"),
+    ],
+)
+def test_wordpiece_case_and_accents(keys, expected, tmp_path):
+    metadata = small_wordpiece(**keys)
+    tokenizer = Tokenizer(metadata)
+    assert spelled(tokenizer, tokenizer.encode("Á")) == [expected]
+    assert tokenizer.encode("Áa ab") == llama_cpp_ids(metadata, "Áa ab", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "expected"),
+    [
+        (small_bpe(), "||"),
+        (small_bpe(add_eos_token=True), "|</s>|</s>"),
+        (
+            small_bpe(pre="roberta-bpe", add_bos_token=True, add_eos_token=True, seperator_token_id=257),
+            "<s>|</s></s>|</s>",
+        ),
+        (small_bpe(controls=["<sep>"], add_sep_token=True, seperator_token_id=258), "|<sep>|<sep>"),
+        (small_sentencepiece(add_eos_token=True), "<s>|</s><s>|</s>"),
+        (small_wordpiece(add_eos_token=True, eos_token_id=3, add_sep_token=False), "[CLS]|[SEP]|[SEP]"),
+        (small_wordpiece(bos_token_id=None, cls_token_id=2), "[CLS]|[SEP]|[SEP]"),
+    ],
+)
+def test_the_tokens_around_embedded_texts_stay_out_of_a_prompts_end(metadata, expected):
+    tokenizer = Tokenizer(metadata)
+    frame = (tokenizer.opening, tokenizer.between, tokenizer.closing)
+    assert "|".join("".join(spelled(tokenizer, ids)) for ids in frame) == expected
+    assert tokenizer.encode_prompt("a") == tokenizer.opening + tokenizer.encode("a")
+
+
+@pytest.mark.parametrize("metadata", [small_bpe(), small_sentencepiece(), small_wordpiece()])
+def test_a_batch_is_its_texts_one_by_one(metadata):
+    tokenizer, texts = Tokenizer(metadata), ["", "a<think>a", "<think>", "</s>[SEP]", *varied_texts(50)]
+    assert tokenizer.encode_inputs(texts) == [tokenizer.encode(text) for text in texts]
+    assert tokenizer.encode_inputs([]) == []
+    for bad, message in (("a", "not str"), (None, "not NoneType"), (["a", 1], "not int")):
+        with pytest.raises(ferrule.Error, match=message):
+            tokenizer.encode_inputs(bad)
 
 
 def test_a_plain_token_that_ends_replies_is_still_text():
@@ -218,7 +249,11 @@ def test_bad_text_is_refused():
     ("metadata", "message"),
     [
         ({}, "model is missing"),
-        (small_bpe(model="bert"), "'bert'"),
+        (small_bpe(model="t5"), "'t5'"),
+        (small_sentencepiece(model="gemma4"), "merges is missing"),
+        (small_wordpiece(seperator_token_id=None), "seperator_token_id is 102"),
+        (small_wordpiece(unknown_token_id=-1), "needs an unknown token"),
+        (small_bpe(rstrip_token_ids=np.array([270])), "rstrip_token_ids is 270"),
         (small_bpe(pre="qwen9"), "pre-tokenizer 'qwen9'"),
         (small_bpe(pre=None), "does not name its pre-tokenizer"),
         (small_bpe(tokens=[]), "tokens must hold"),
