@@ -11,16 +11,33 @@ if TYPE_CHECKING:
     from ferrule.api.codec import Codec
     from ferrule.api.llm import LLM
     from ferrule.audio.codes import Codes
+    from ferrule.convert.adapters import ControlVector, LoRA
     from ferrule.formats.decode import dequantize
     from ferrule.formats.encode import quantize
     from ferrule.runtime.generation import Piece, Reply, Usage
 
-__all__ = ["LLM", "Codec", "Codes", "Error", "Piece", "Reply", "Usage", "__version__", "dequantize", "gguf", "quantize"]
+__all__ = [
+    "LLM",
+    "Codec",
+    "Codes",
+    "ControlVector",
+    "Error",
+    "LoRA",
+    "Piece",
+    "Reply",
+    "Usage",
+    "__version__",
+    "dequantize",
+    "gguf",
+    "quantize",
+]
 
 _HOMES = {
     "LLM": "api.llm",
     "Codec": "api.codec",
     "Codes": "audio.codes",
+    "ControlVector": "convert.adapters",
+    "LoRA": "convert.adapters",
     "Piece": "runtime.generation",
     "Reply": "runtime.generation",
     "Usage": "runtime.generation",

@@ -8,7 +8,7 @@ from ferrule.formats.reals import REAL_TYPES
 from ferrule.formats.tensor_types import TENSOR_TYPES
 from ferrule.graph import build
 from ferrule.graph.nodes import Graph
-from ferrule.layers.basic import silu
+from ferrule.layers.activations import silu
 
 BLOCK_TYPES = [kind for kind in TENSOR_TYPES.values() if kind.quantized]
 WEIGHT_TYPES = [*REAL_TYPES, *BLOCK_TYPES]
@@ -70,10 +70,16 @@ def test_exact_product_is_right_and_has_the_same_bits_for_any_number_of_rows(bac
 
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=str)
-def test_panels_hold_every_weight_exactly(backend, kind):
+@pytest.mark.parametrize("multiplied", [True, False])
+def test_a_table_gives_every_weight_exactly_from_panels_and_from_rows(backend, kind, multiplied):
     weight = matrix(kind, 83, awkward_depth(kind))
     ids = np.random.default_rng(0).permutation(83).astype(np.int32)
-    rows = backend.compile(Graph(build.gather(weight, build.ids("ids", 83)))).run(one_run(83), {"ids": ids})
+    found = build.gather(weight, build.ids("ids", 83))
+    if multiplied:
+        found = build.elementwise(
+            lambda x, _: x, found, build.part(build.matmul(found, weight, round_activations=False), 0, 1)
+        )
+    rows = backend.compile(Graph(found)).run(one_run(83), {"ids": ids})
     np.testing.assert_array_equal(rows, dequantize(weight.raw(), kind)[ids])
 
 

@@ -2,16 +2,17 @@
 
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from support.graphs import StoredWeight, assert_close, check_against_reference, matrix, normal, vector
 
 from ferrule.backends.reference.backend import ReferenceBackend
 from ferrule.formats.tensor_types import tensor_type
 from ferrule.graph import build
-from ferrule.graph.batch import Batch, Run
+from ferrule.graph.batch import Batch, Run, Snapshot
 from ferrule.graph.expression import maximum, sin
 from ferrule.graph.nodes import Graph
-from ferrule.graph.ops import Window
+from ferrule.graph.ops import Store, Window
 
 WINDOWS = [
     Window(7, before=6),
@@ -65,9 +66,25 @@ def test_sine_and_maximum(backend):
     check_against_reference(backend, y, Batch([Run(0, 9, [], 0)]), x=normal(9, 101) * 1000)
 
 
-@pytest.mark.parametrize(("window", "causal"), [(1, True), (70, True), (300, True), (None, False)])
-def test_attention_in_a_window_and_in_both_directions(backend, window, causal):
-    q, k, v = (build.floats(name, 2, 18) for name in "qkv")
-    y = build.attention(q, k, v, 0.2, window, "F32", causal=causal)
-    batch = Batch([Run(0, 600, range(10), 0), Run(0, 7, [10], 0)])
-    check_against_reference(backend, y, batch, **{name: normal(607, 2, 18, seed=ord(name)) for name in "qkv"})
+@pytest.mark.parametrize(("key_heads", "key_width", "heads", "value_width"), [(1, 3, 1, 5), (2, 19, 6, 83)])
+def test_delta_rule_after_a_filter_and_their_snapshots(backend, key_heads, key_width, heads, value_width):
+    q, k = (build.floats(name, key_heads, key_width) for name in "qk")
+    width = heads * value_width
+    v = build.filter_channels(build.floats("v", 1, width), vector(4 * width), Window(4, before=3))
+    graph = Graph(build.delta_rule(q, k, build.view(v, heads, value_width), *(build.floats(n, heads) for n in "dr")))
+    whole = {op.name: normal(30, *node.shape, seed=ord(op.name)) for op, node in graph.inputs}
+    whole |= {name: np.tanh(whole[name]) / (key_width**0.5 if name == "k" else 1) for name in "kdr"}
+
+    def run(program, *runs):
+        rows = np.concatenate([np.arange(each.position, each.position + each.rows) for each in runs])
+        return program.run(Batch(runs), {name: x[rows] for name, x in whole.items()})
+
+    ours, reference = (each.compile(graph) for each in (backend, ReferenceBackend()))
+    expected = run(ours, Run(0, 30, [], 0, snapshot=Snapshot(2, 1)))
+    assert_close(expected, run(reference, Run(0, 30, [], 0, snapshot=Snapshot(2, 1))))
+    for program in (reference, ours):
+        program.copy(Store.SLOTS, 1, 2)
+        both = run(program, Run(2, 9, [], 0, slot=1, snapshot=Snapshot(8, 3)), Run(2, 1, [], 0, slot=2))
+        actual = np.concatenate([both, run(program, Run(10, 20, [], 0, slot=3), Run(0, 1, [], 0))])
+        assert_close(actual, wanted := expected[[*range(2, 11), 2, *range(10, 30), 0]])
+    np.testing.assert_array_equal(actual, wanted)

@@ -42,7 +42,7 @@ VARIANTS = {
 def test_logits_match_transformers(tmp_path, settings, device):
     model, ids = seeded_llama(tmp_path, **settings), random_ids(300)
     with ferrule.LLM(f"{tmp_path}:F32", device=device, chunk=128) as llm:
-        assert decibels(expected_logits(model, ids), llm.logits(ids)) > 60  # the cache is F16
+        assert decibels(expected_logits(model, ids), llm.logits(ids)) > 90
 
 
 @pytest.mark.parametrize("target", available_targets(), ids=str)
@@ -74,7 +74,7 @@ def test_llama_cpp_runs_our_file_and_we_run_its(tmp_path):
     [
         ({"num_hidden_layers": 3}, "lacks the tensor blk.2"),
         ({"num_key_value_heads": 1}, "attn_k.weight has shape"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5}, "rope.dimension_count"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "gelu"}, "hidden_act"),
     ],
@@ -111,8 +111,8 @@ def rewritten(source, path, metadata=(), tensors=()):
         ({"llama.block_count": 2**31}, {}, "at most 1,024"),
         ({"llama.rope.dimension_count": 34}, {}, "at most 32"),
         ({"llama.rope.freq_base": float("nan")}, {}, "freq_base is nan"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "'yarn'"),
-        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor"),
+        ({"llama.rope.scaling.type": "spiral"}, {}, "'spiral'"),
+        ({"llama.rope.scaling.alpha": 1.2}, {}, "alpha"),
         ({"llama.attention.causal": False}, {}, "causal to False"),
         ({"prism.hadamard.version": 1}, {}, "rotated activations"),
         ({"llama.feed_forward_length": None}, {}, "lacks the key llama.feed_forward_length"),
@@ -165,7 +165,7 @@ def test_a_long_context_takes_memory_only_as_it_is_used(small_model, tmp_path):
     with ferrule.LLM(rewritten(small_model, tmp_path / "m.gguf", {"llama.context_length": 1 << 24})) as llm:
         assert llm.context == 1 << 24  # whose cache would take 8 GB
         llm.generate(random_ids(100), max_tokens=3, ignore_eos=True, speculate=False)
-        assert llm._engine._scheduler._pages.created == 2
+        assert llm._engine._scheduler._pages.pages.created == 2
 
 
 def test_mutated_models_run_or_are_refused(small_model, tmp_path):

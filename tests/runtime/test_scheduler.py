@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ferrule
-from ferrule.graph.ops import PAGE_TOKENS
+from ferrule.graph.ops import PAGE_TOKENS, Store
 from ferrule.runtime.pages import PagePool
 from ferrule.runtime.scheduler import Scheduler
+from ferrule.runtime.slots import Slots
+from ferrule.runtime.stock import Allowance
 from ferrule.runtime.task import Task
 
 
@@ -19,21 +21,42 @@ def successor(history):
 
 
 class HashingProgram:
-    def __init__(self):
-        self.pages, self.rows = {}, 0
+    """It also checks that window pages and slots hold what its pages do."""
 
-    def copy_page(self, source, destination):
-        self.pages[destination] = list(self.pages[source])
+    def __init__(self, window, recurrent):
+        self.pieces, self.rows, self._window, self._recurrent = {}, 0, window, recurrent
+
+    def copy(self, store, source, destination):
+        self.pieces[store, destination] = list(self.pieces[store, source])
+
+    def _read(self, run, store):
+        first, numbers = run.pages_in(store)
+        return [None] * first * PAGE_TOKENS + [
+            token for page in numbers for token in self.pieces.get((store, page), ())
+        ]
 
     def run(self, batch, inputs):
-        tokens, results = iter(inputs["tokens"].tolist()), []
-        for run in batch.runs:
-            for position in range(run.position, run.position + run.rows):
-                page = self.pages.setdefault(run.pages[position // PAGE_TOKENS], [255] * PAGE_TOKENS)
-                page[position % PAGE_TOKENS] = next(tokens)
+        results = []
+        for run, start in zip(batch.runs, batch.starts, strict=True):
+            tokens = inputs["tokens"][start : start + run.rows].tolist()
+            for store in (Store.PAGES, Store.WINDOW_PAGES)[: 1 + bool(self._window)]:
+                first, numbers = run.pages_in(store)
+                for position, token in enumerate(tokens, run.position):
+                    page = self.pieces.setdefault(
+                        (store, numbers[position // PAGE_TOKENS - first]), [255] * PAGE_TOKENS
+                    )
+                    page[position % PAGE_TOKENS] = token
+            if self._recurrent:
+                seen = self.pieces[Store.SLOTS, run.slot] if run.position else []
+                for rows, slot in filter(None, (run.snapshot, (run.rows, run.slot))):
+                    self.pieces[Store.SLOTS, slot] = seen + tokens[:rows]
             self.rows += run.rows
         for run in batch.runs:  # after every store, as in a real pass
-            end, history = run.position + run.rows, [token for page in run.pages for token in self.pages.get(page, ())]
+            end, history = run.position + run.rows, self._read(run, Store.PAGES)
+            if self._window:
+                sight = slice(max(run.position + 1 - self._window, 0), end)
+                assert self._read(run, Store.WINDOW_PAGES)[sight] == history[sight]
+            assert not self._recurrent or self.pieces[Store.SLOTS, run.slot] == history[:end]
             results += [successor(history[: position + 1]) for position in range(end - run.outputs, end)]
         return np.array(results)
 
@@ -62,10 +85,12 @@ class Extend(Task):
         self.next_output = len(self.tokens) - 1
 
 
-def setup(limit=100, keep=100, chunk=512):
-    program = HashingProgram()
-    pool = PagePool(lambda: limit - pool.created, keep, program.copy_page)
-    return program, pool, Scheduler(program, pool, chunk)
+def setup(limit=100, keep=100, chunk=512, window=0, recurrent=False):
+    program = HashingProgram(window, recurrent)
+    allowances = [Allowance(lambda index=index: limit - stocks[index].created, keep) for index in range(3)]
+    pool, slots = PagePool(allowances[0], program.copy, window, allowances[1]), Slots(allowances[2], program.copy)
+    stocks = pool.pages, pool.window_parts, slots.stock
+    return program, stocks, Scheduler(program, pool, chunk, slots if recurrent else None)
 
 
 def finish(scheduler, *tasks):
@@ -84,8 +109,11 @@ ACTIONS = st.lists(REQUESTS | st.sampled_from(["step", "steps", "cancel", "conti
 
 @settings(max_examples=300)
 @given(ACTIONS, st.integers(6, 12), st.integers(0, 8), st.sampled_from([5, 64, 100, 512]))
-def test_any_traffic_gives_each_task_its_own_result_and_frees_every_page(actions, limit, keep, chunk):
-    (_, pool, scheduler), tasks = setup(limit, keep, chunk), []
+@pytest.mark.parametrize(("window", "recurrent"), [(0, False), (1, False), (70, False), (0, True), (70, True)])
+def test_any_traffic_gives_each_task_its_own_result_and_frees_everything(
+    window, recurrent, actions, limit, keep, chunk
+):
+    (_, stocks, scheduler), tasks = setup(limit, keep, chunk, window, recurrent), []
     for action in actions:
         if isinstance(action, tuple):
             shared, own, token, count = action
@@ -102,7 +130,8 @@ def test_any_traffic_gives_each_task_its_own_result_and_frees_every_page(actions
     for task in tasks:
         assert task.ended.is_set() and task.error is None
         assert task.tokens == task.expected[: len(task.tokens)] and (task.complete or task.cancelled)
-    assert len(pool._idle) + len(pool._blank) == pool.created <= limit
+    for stock in stocks:
+        assert len(stock.idle) + len(set(stock.blank)) == stock.created <= limit
 
 
 def test_a_prefix_is_computed_once_to_the_token():
@@ -114,10 +143,34 @@ def test_a_prefix_is_computed_once_to_the_token():
 
 
 def test_old_prefixes_are_overwritten_before_more_memory_is_taken():
-    _, pool, scheduler = setup(keep=4)
+    _, (pages, *_), scheduler = setup(keep=4)
     for token in range(50):
         finish(scheduler, Extend([token] * 100, 1))
-    assert pool.created <= 4 + 2
+    assert pages.created <= 4 + 2
+
+
+def test_layers_with_a_window_keep_only_that():
+    _, (pages, window_parts, _), scheduler = setup(limit=1000, keep=1000, chunk=128, window=128)
+    finish(scheduler, Extend([1] * 20_000, 1))
+    assert pages.created > 300 and window_parts.created < 20
+
+
+@pytest.mark.parametrize("state", [{"window": 70}, {"recurrent": True}], ids=str)
+def test_a_chats_next_turn_does_not_read_its_history_again(state):
+    _, _, scheduler = setup(**state)
+    finish(scheduler, first := Extend([1] * 1000 + [2] * 5, 500))
+    finish(scheduler, continued := Extend([*first.tokens, 1, 1], 1))
+    assert continued.cached >= len(first.tokens) - 5
+    finish(scheduler, respelled := Extend([1] * 1000 + [3] * 200, 1))  # as when a template drops the reasoning
+    assert respelled.cached >= 1000 - 16
+
+
+@pytest.mark.parametrize("state", [{"window": 70}, {"recurrent": True}], ids=str)
+def test_a_shared_opening_is_kept_once_two_requests_have_parted_there(state):
+    _, _, scheduler = setup(limit=1000, **state)
+    for token in (2, 3, 4):
+        finish(scheduler, task := Extend([1] * 300 + [token] * 2000, 1))
+    assert task.cached == 300
 
 
 def test_a_cancelled_task_takes_no_further_step():

@@ -12,25 +12,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import gguf
-from ferrule.base.errors import Error, whole_number
-from ferrule.layers.weights import Settings
+from ferrule.api.texts import Encoded, Inputs
+from ferrule.base.errors import Error, unknown_name, whole_number
+from ferrule.convert.adapters import Adapter, open_adapters
+from ferrule.layers.pooling import Pooling
+from ferrule.models.assembly import LONGEST_CONTEXT, Use, language_model, model_settings
 from ferrule.models.family import LanguageFamily
-from ferrule.models.registry import family_for_file, language_graph
+from ferrule.models.registry import family_for_file
 from ferrule.runtime.devices import open_devices, place
 from ferrule.runtime.engine import Engine
 from ferrule.runtime.generation import Generation, Piece, Reply
 from ferrule.runtime.options import OptionNames, Options, SamplerNames
 from ferrule.runtime.task import Scoring
 from ferrule.store.resolve import resolve
-from ferrule.text.chat import ChatTemplate
+from ferrule.text.chat import TEMPLATE_KEY, ChatTemplate
 from ferrule.text.messages import Message
 from ferrule.text.tokenizer import Tokenizer
 
-LONGEST_CONTEXT = 1 << 24
 Ids = Sequence[int] | NDArray[np.integer[Any]]
 Prompt = str | Ids | Sequence[Message]
 
 _log = logging.getLogger(__name__)
+_POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "last": Pooling.LAST}
+_USES = {
+    "generate": "a model for generating text",
+    "embed": "a model for embeddings (LLM.embed)",
+    "rerank": "a model for reranking (LLM.rerank)",
+}
 
 
 class LLM:
@@ -38,7 +46,8 @@ class LLM:
 
     `model` is a GGUF file, a checkpoint folder, or `owner/repo[:TYPE]` on the Hugging Face hub. `context` is the most
     tokens in one sequence, by default as many as the model was trained on; memory is taken only as they are used.
-    `chunk` is the most tokens in one step, which bounds how long a prompt holds up replies under way.
+    `chunk` is the most tokens in one step, which bounds how long a prompt holds up replies under way. `adapters` are
+    paths, `LoRA`s or `ControlVector`s. `pooling` ("mean", "cls" or "last") loads any model for `embed`.
     """
 
     def __init__(
@@ -49,21 +58,28 @@ class LLM:
         context: int | None = None,
         *,
         chunk: int = 512,
+        adapters: Adapter | Iterable[Adapter] = (),
+        pooling: str | None = None,
     ) -> None:
         backends = open_devices(device, threads)
         chunk = whole_number("chunk", chunk, 1, 8192)
         context = None if context is None else whole_number("context", context, 1, LONGEST_CONTEXT)
+        if pooling is not None and str(pooling).lower() not in _POOLINGS:
+            raise unknown_name("pooling", str(pooling), _POOLINGS)
+        adapters = adapters if isinstance(adapters, Iterable) and not isinstance(adapters, str) else [adapters]
         self.path = resolve(model)
         with gguf.open(self.path) as file:
-            family = family_for_file(file, LanguageFamily)
+            family_for_file(file, LanguageFamily)  # before its tokenizer could be refused instead
             self.metadata = file.metadata
             self._tokenizer = Tokenizer(file.metadata)
-            trained = Settings(file, family.architecture).count("context_length", context, most=1 << 32)
-            graph = language_graph(file, self._tokenizer.size)
-            backend = place(graph, backends)
-            self._engine = Engine(graph, backend, chunk)
-        self.device = backend.name
-        self.context = context or min(trained, LONGEST_CONTEXT)
+            settings = model_settings(file, self._tokenizer.size, context)
+            trained = settings.count("context_length", context, most=1 << 32)
+            with open_adapters(adapters, settings) as opened:
+                built = language_model(settings, _POOLINGS.get(str(pooling).lower()), opened)
+                backend = place(built.graph, backends)
+                self._engine = Engine(built.graph, backend, chunk)
+        self.device, self.context = backend.name, settings.context
+        self.use, self._result_width = built.use, built.graph.result.size
         self.vocabulary_size = self._tokenizer.size
         if self.context > trained:
             _log.warning("This model was trained on %d tokens of context. Past them its replies degrade.", trained)
@@ -98,6 +114,7 @@ class LLM:
 
     def logits(self, ids: Ids, first: int = 0) -> NDArray[np.float32]:
         """float32 [len(ids) - first, vocabulary]: what the model expects after each token from number `first` on."""
+        self._require("generate")
         tokens = self._fitting(self._checked_ids(ids))
         task = Scoring(tokens, self.vocabulary_size, whole_number("first", first, 0, len(tokens) - 1))
         self._engine.run([task])
@@ -151,11 +168,34 @@ class LLM:
 
         return pieces()
 
+    def embed(self, texts: Iterable[str], *, normalize: bool = True, truncate: bool = False) -> NDArray[np.float32]:
+        """float32 [len(texts), width], each row of length 1 unless `normalize` is off."""
+        self._require("embed")
+        vectors = self._results(Inputs(self._tokenizer, self.context, truncate).alone(texts))
+        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30) if normalize else vectors
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """float32 [len(documents)]: the higher a document's score, the better it answers the query."""
+        self._require("rerank")
+        template = self.metadata.get(f"{TEMPLATE_KEY}.rerank")
+        return self._results(Inputs(self._tokenizer, self.context, truncate).paired(query, documents, template))[:, 0]
+
+    def _results(self, inputs: list[Encoded]) -> NDArray[np.float32]:
+        tasks = [Scoring(each.tokens, self._result_width, len(each.tokens) - 1, each.second_text) for each in inputs]
+        self._engine.run(tasks)
+        return np.array([task.logits[0] for task in tasks], np.float32).reshape(-1, self._result_width)
+
+    def _require(self, use: Use) -> None:
+        if self.use != use:
+            pooled = ' To embed with it, load it with pooling="mean" or "last".' * (use == "embed")
+            raise Error(f"{self.path.name} is {_USES[self.use]}, and cannot {use}.{pooled}")
+
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.metadata, self._tokenizer)
 
     def _generation(self, prompt: Prompt, options: Options) -> Generation:
+        self._require("generate")
         tokens = self._fitting(self.prompt_ids(prompt))
         return Generation(tokens, options, self._tokenizer, self.context, chat=_is_chat(prompt))
 

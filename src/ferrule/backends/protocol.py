@@ -7,15 +7,16 @@ from numpy.typing import NDArray
 
 from ferrule.graph.batch import Batch
 from ferrule.graph.nodes import Graph, Inputs, Tensor
+from ferrule.graph.ops import Store
 
 
 class Program(Protocol):
     """A compiled graph with its weights and its state. One thread at a time may use it."""
 
     def run(self, batch: Batch, inputs: Inputs) -> NDArray[np.float32]:
-        """The graph's result. A page takes memory from the first time that a batch names it."""
+        """The graph's result. A piece of state takes memory from the first time that it is named."""
 
-    def copy_page(self, source: int, destination: int) -> None: ...
+    def copy(self, store: Store, source: int, destination: int) -> None: ...
 
 
 class Backend(Protocol):

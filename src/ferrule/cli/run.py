@@ -37,12 +37,16 @@ def run(
     ignore_eos: Annotated[bool, _option("Go on past the end of the model's turn.", "--ignore-eos")] = False,
     speculate: Annotated[bool, _option("Check several tokens at once where the reply repeats something.")] = True,
     verbose: Annotated[bool, _option("Report each reply's token counts and speed.", "--verbose")] = False,
+    lora: Annotated[list[str] | None, _option("PATH[=SCALE]: a LoRA, as GGUF or PEFT. Can be repeated.")] = None,
+    control_vector: Annotated[list[str] | None, _option("PATH[=SCALE]: a control vector. Can be repeated.")] = None,
+    control_layers: Annotated[str | None, _option("FIRST-LAST: the layers that control vectors apply to.")] = None,
     device: Device = "auto",
     threads: Threads = None,
     context: Context = None,
 ) -> None:
     """Answer a prompt, or chat."""
     from ferrule.api.llm import LLM
+    from ferrule.cli.adapters import named_adapters
     from ferrule.cli.conversation import Conversation
     from ferrule.runtime.options import OptionNames, Options
 
@@ -65,12 +69,13 @@ def run(
         speculate=speculate,
     )
     Options.of(options, vocabulary=sys.maxsize)  # a slip should not cost a download first
+    adapters = named_adapters(lora or [], control_vector or [], control_layers)
     typed = sys.stdin is not None and sys.stdin.isatty()
     text, piped = " ".join(prompt or []), "" if typed or sys.stdin is None else _piped_text(raw)
     text = text + piped if raw else "\n\n".join(part for part in (text, piped.strip("\n")) if part.strip())
     if not text and (prompt or not typed):
         raise Error("The prompt is empty. Give one as an argument, pipe one in, or run this in a terminal to chat.")
-    with LLM(model, device, threads, context) as llm:
+    with LLM(model, device, threads, context, adapters=adapters) as llm:
         conversation = Conversation(llm, options, system=system, raw=raw, verbose=verbose)
         if text:
             conversation.answer(text)

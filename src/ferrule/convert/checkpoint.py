@@ -1,7 +1,10 @@
 """Reading a Hugging Face checkpoint folder."""
 
 import contextlib
+import json
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -9,15 +12,29 @@ import ml_dtypes  # noqa: F401  safetensors finds bfloat16 by name, once this ha
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from ferrule import gguf
 from ferrule.base.errors import Error
 from ferrule.base.files import read_json
 from ferrule.convert.torch_archive import read_archive
 from ferrule.convert.vocabulary import VOCABULARY_FILES
-from ferrule.models.checkpoint import LazyTensor
+from ferrule.models.lazy import LazyTensor, Planned
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-PICKLED = "pytorch_model.bin"
+PICKLED, MODULES = "pytorch_model.bin", "modules.json"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass
+class Unwritten(gguf.Keys):
+    """A checkpoint in GGUF's terms. A model is built on its tensors' shapes, which refuses whatever could not run."""
+
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, Planned]
+
+    @staticmethod
+    def of(path: Path, metadata: dict[str, Any], tensors: dict[str, LazyTensor]) -> "Unwritten":
+        return Unwritten(path, metadata, {name: Planned(name, each.shape, each.read) for name, each in tensors.items()})
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -26,7 +43,10 @@ def read_config(folder: Path) -> dict[str, Any]:
         remedy = f"Name a file in it, such as {models[0]}." if models else "Name a checkpoint folder or a .gguf file."
         raise Error(f"{folder} has no {CONFIG}, so it is not a checkpoint. {remedy}")
     config = read_json(folder / CONFIG)
-    if config.get("quantization_config"):
+    if isinstance(text := config.get("text_config"), dict):  # a multimodal model is read as its text model
+        tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
+        config = {**config, "model_type": f"{config.get('model_type')}_text", **text, **tied}
+    if config.get("quantization_config") and config.get("model_type") != "gpt_oss":
         raise Error(f"The checkpoint in {folder} is already quantized. Use the model's unquantized checkpoint.")
     return config
 
@@ -58,10 +78,29 @@ def weight_files(folder: Path) -> list[Path]:
     return paths
 
 
+def modules(folder: Path) -> list[tuple[str, str]]:
+    """The kind and the folder of each step that sentence-transformers takes after the model itself."""
+    if not (folder / MODULES).is_file():
+        return []
+    try:
+        listed = json.loads((folder / MODULES).read_bytes())
+        steps = [(str(step["type"]).rpartition(".")[2], str(step["path"])) for step in listed[1:]]
+    except (ValueError, LookupError, TypeError):
+        raise Error(f"{folder / MODULES} is not as sentence-transformers writes it. Download it again.") from None
+    if outside := [name for _, name in steps if not re.fullmatch(r"[\w-]+", name)]:
+        raise Error(f"{folder / MODULES} lists {outside[0]!r}, which is not the name of a folder beside it.")
+    return steps
+
+
+def module_files(folder: Path) -> list[str]:
+    """Those that they may have."""
+    return [f"{place}/{name}" for _, place in modules(folder) for name in (CONFIG, WEIGHTS)]
+
+
 def checkpoint_files(folder: Path) -> list[Path]:
     """Every file that a conversion depends on."""
     read_config(folder)
-    others = (folder / name for name in (CONFIG, INDEX, *VOCABULARY_FILES))
+    others = (folder / name for name in (CONFIG, INDEX, *VOCABULARY_FILES, MODULES, *module_files(folder)))
     return [*weight_files(folder), *(path for path in others if path.is_file())]
 
 
@@ -78,7 +117,8 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _lazy(path: Path, name: str, shape: tuple[int, ...], stored_type: str) -> LazyTensor:
     def read(start: int, stop: int) -> NDArray[Any]:
-        if stored_type not in _FLOAT_TYPES:  # not refused earlier, because a family may drop the tensor
+        # Not refused earlier, because a family may drop the tensor.
+        if stored_type not in (("U8",) if name.endswith(("_blocks", "_scales")) else _FLOAT_TYPES):
             raise Error(f"{path} holds {name!r} as {stored_type}. Use the model's unquantized checkpoint.")
         # The file is mapped anew for each slice, so that the pages already read leave this process's memory.
         with _opened(path) as file:
@@ -87,15 +127,15 @@ def _lazy(path: Path, name: str, shape: tuple[int, ...], stored_type: str) -> La
     return LazyTensor(shape or (1,), read)
 
 
-def read_tensors(folder: Path) -> dict[str, LazyTensor]:
+def read_tensors(paths: list[Path]) -> dict[str, LazyTensor]:
     tensors = {}
-    for path in weight_files(folder):
-        if path.name == PICKLED:
+    for path in paths:
+        if path.suffix == ".bin":
             return read_archive(path)
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118  it is not a dict
                 if name in tensors:
-                    raise Error(f"Two files in {folder} hold the tensor {name!r}. Download the checkpoint again.")
+                    raise Error(f"Two files in {path.parent} hold the tensor {name!r}. Download the checkpoint again.")
                 stored = file.get_slice(name)
                 tensors[name] = _lazy(path, name, tuple(stored.get_shape()), stored.get_dtype())
     return tensors

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ferrule import gguf
 from ferrule.layers.kernels import decoded
 from ferrule.layers.weights import ModelFile
-from ferrule.models.checkpoint import LazyTensor
 from ferrule.models.codec import CodecFamily
+from ferrule.models.lazy import LazyTensor
 from ferrule.models.registry import CODEC_LAYOUT, CODEC_LAYOUT_VERSION, codec_model, family_for_file
 
 

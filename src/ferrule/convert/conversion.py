@@ -16,6 +16,7 @@ from ferrule.base.errors import Error
 from ferrule.convert.plan import Plan, Step
 from ferrule.convert.source import Source
 from ferrule.formats.encode import quantize
+from ferrule.models.lazy import Packed
 
 _WEIGHTS_A_SLICE = 1 << 22
 _IMPORTANCE_KEYS = "quantize.imatrix."
@@ -58,7 +59,8 @@ def _slices(source: Source, steps: Iterable[Step]) -> Iterator[_Slice]:
     for step in steps:
         if not step.nbytes:
             continue
-        length, read = step.shape[0], source.tensors[step.name].read
+        length, tensor = step.shape[0], source.tensors[step.name]
+        read = tensor.stored.read if isinstance(tensor, Packed) and tensor.type is step.type else tensor.read
         stride = max(_WEIGHTS_A_SLICE // math.prod(step.shape[1:]), 1)
         for start in range(0, length, stride):
             weights = read(start, min(start + stride, length))
@@ -70,6 +72,8 @@ def _slices(source: Source, steps: Iterable[Step]) -> Iterator[_Slice]:
 
 
 def _encode(part: _Slice, threads: int | None) -> NDArray[np.uint8]:
+    if part.weights.dtype == np.uint8:  # packed already
+        return np.ascontiguousarray(part.weights)
     try:
         return quantize(part.weights, part.step.type, part.importance, threads=threads)
     except Error as error:

@@ -19,6 +19,7 @@ from ferrule.formats.file_types import FileType
 from ferrule.formats.recipes import Role, Site, fitted
 from ferrule.formats.tensor_types import TENSOR_TYPES, TensorType
 from ferrule.gguf import summary
+from ferrule.models.lazy import Packed
 
 _ROLES = {
     r"^output\.weight": Role.OUTPUT,
@@ -147,10 +148,11 @@ def _sites(source: Source, has_importance: bool) -> dict[str, Site]:
 
 
 def _step(source: Source, request: Request, name: str, site: Site | None) -> Step:
-    shape, stored = source.tensors[name].shape, source.stored.get(name)
+    tensor, stored = source.tensors[name], source.stored.get(name)
+    shape = tensor.shape
     if site:
         overridden = (kind for glob, kind in request.overrides if fnmatchcase(name, glob))
-        usual = request.file_type.tensor_type(site)
+        usual = tensor.type if isinstance(tensor, Packed) else request.file_type.tensor_type(site)
         if usual.quantized and source.codec_matrices and not (source.codec_matrices[name] and site.row % 32 == 0):
             usual = TENSOR_TYPES["F16"]
         wanted = next(overridden, usual)
@@ -160,7 +162,7 @@ def _step(source: Source, request: Request, name: str, site: Site | None) -> Ste
     # Floats go through the encoder even where their type stays, because it refuses NaN and infinity.
     if stored and (stored.type, stored.shape) == (kind, shape) and (kind not in FLOAT_TYPES or not shape):
         return Step(name, shape, wanted, kind, copied=True)
-    if not site or not kind.quantized:
+    if not site or not kind.quantized or (isinstance(tensor, Packed) and tensor.type is kind):
         return Step(name, shape, wanted, kind)
 
     if stored and stored.type not in FLOAT_TYPES and not request.requantize:
@@ -204,6 +206,8 @@ def _remarks(source: Source, request: Request, steps: list[Step], sites: dict[st
         remarks.append(f"{request.importance.path} has no data for {_tensors(len(bare))}, such as {bare[0]}.")
     if request.file_type.name == "MXFP4_MOE" and not any(site.in_expert for site in sites.values()):
         remarks.append("MXFP4 is for experts, and this model has none, so its matrices are Q8_0.")
+    if packed := [step for step in steps if getattr(source.tensors[step.name], "type", None) is step.type]:
+        remarks.append(f"{_tensors(len(packed))} stayed in {packed[0].type}, exactly as the checkpoint has them.")
     if source.left_out:
         remarks.append(f"{_tensors(source.left_out)} stayed behind: copies, or parts that the codec does not use.")
     return remarks

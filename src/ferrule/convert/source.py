@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import gguf
-from ferrule.base.errors import Error
 from ferrule.formats.decode import dequantize
 from ferrule.formats.tensor_types import TENSOR_TYPES
 from ferrule.layers.weights import ModelFile
-from ferrule.models.checkpoint import LazyTensor, Planned
+from ferrule.models.lazy import LazyTensor
 
 FLOAT_TYPES = {TENSOR_TYPES[name] for name in ("F32", "F16", "BF16")}
 
@@ -28,13 +27,6 @@ class Source:
     stored: dict[str, gguf.Tensor]  # the same tensors as they lie in a GGUF file; empty for a checkpoint
     codec_matrices: dict[str, bool] | None = None  # whether each may be quantized. A language model's go by name.
     left_out: int = 0  # tensors of a GGUF file
-
-
-@dataclass
-class _Unwritten(gguf.Keys):
-    path: Path
-    metadata: dict[str, Any]
-    tensors: dict[str, Planned]
 
 
 def layer_number(name: str) -> int | None:
@@ -84,38 +76,21 @@ def _decoded(tensor: gguf.Tensor) -> LazyTensor:
 
 def _from_checkpoint(folder: Path, title: str) -> Source:
     from ferrule.convert import checkpoint
-    from ferrule.convert.vocabulary import vocabulary_metadata
+    from ferrule.convert.language import import_language_model
     from ferrule.models.codec import CodecFamily
-    from ferrule.models.registry import family_for_checkpoint, language_graph
+    from ferrule.models.registry import family_for_checkpoint
 
     config = checkpoint.read_config(folder)
     family = family_for_checkpoint(config)
-    general: dict[str, Any] = {
-        "general.architecture": family.architecture,
-        "general.type": "model",
-        "general.name": title,
-    }
-    metadata = general | family.import_metadata(config)
-    tensors, files = checkpoint.read_tensors(folder), checkpoint.checkpoint_files(folder)
-
-    def unwritten() -> _Unwritten:
-        """The model is built on its tensors' shapes, which refuses whatever could not be run."""
-        return _Unwritten(
-            folder, metadata, {name: Planned(name, each.shape, each.read) for name, each in tensors.items()}
-        )
-
+    general = {"general.architecture": family.architecture, "general.type": "model", "general.name": title}
+    tensors, files = checkpoint.read_tensors(checkpoint.weight_files(folder)), checkpoint.checkpoint_files(folder)
     if isinstance(family, CodecFamily):
-        return _from_codec(unwritten(), files, metadata)
-    tensors = family.import_tensors(config, tensors)
-    if not (embedding := tensors.get("token_embd.weight")) or len(embedding.shape) != 2:
-        raise Error(f"The checkpoint in {folder} has no table of token embeddings. Download it again.")
-    metadata |= vocabulary_metadata(folder, config, embedding.shape[0])
-    metadata[f"{family.architecture}.vocab_size"] = embedding.shape[0]
-    language_graph(unwritten(), embedding.shape[0])
+        metadata = general | family.import_metadata(config)
+        return _from_codec(checkpoint.Unwritten.of(folder, metadata, tensors), files, metadata)
+    metadata, tensors = import_language_model(folder, family, config, general, tensors)
 
     def position(name: str) -> tuple[int, str]:
         layer = layer_number(name)
         return -1 if layer is None else layer, name
 
-    in_order = {name: tensors[name] for name in sorted(tensors, key=position)}
-    return Source(files, metadata, in_order, {})
+    return Source(files, metadata, {name: tensors[name] for name in sorted(tensors, key=position)}, {})

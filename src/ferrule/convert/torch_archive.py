@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
-from ferrule.models.checkpoint import LazyTensor
+from ferrule.models.lazy import LazyTensor
 
 _MOST_PICKLE_BYTES = 64 << 20
 _STORAGES = {

@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.graph.ops import Axis
+from ferrule.graph.ops import Axis, Store
+
+
+class Snapshot(NamedTuple):
+    """After so many of a run's rows, its state is also written to another slot."""
+
+    rows: int
+    slot: int
 
 
 class Run(NamedTuple):
@@ -16,11 +24,20 @@ class Run(NamedTuple):
 
     position: int  # of the first row
     rows: int
-    pages: Sequence[int]  # of the sequence from `first_page` on, these rows included
+    pages: Sequence[int]  # of the sequence, these rows included
     outputs: int  # how many of the last rows give a result
-    first_page: int = 0  # earlier ones lie behind every attention window
-    slot: int = 0  # holds the sequence's state of fixed size, which starts afresh at position 0
+    window_pages: Sequence[int] = ()  # likewise, from `first_window_page` on
+    first_window_page: int = 0  # earlier ones lie behind every window
+    slot: int = 0  # its state starts afresh at position 0
+    snapshot: Snapshot | None = None
     padding: Fraction = Fraction(0)  # how many of the rows, perhaps in part, lie past the end of the signal
+
+    def pages_in(self, store: Store) -> tuple[int, Sequence[int]]:
+        """The place in the sequence of the first one, and their numbers."""
+        return (0, self.pages) if store is Store.PAGES else (self.first_window_page, self.window_pages)
+
+    def length(self, axis: Axis) -> int:
+        return self.rows if axis is Axis.ROWS else self.outputs
 
 
 @dataclass(frozen=True)
@@ -32,12 +49,13 @@ class Batch:
     def __post_init__(self) -> None:
         for run in self.runs:
             assert run.position >= 0 and run.rows > 0 and 0 <= run.outputs <= run.rows
-            assert run.slot >= 0 and 0 <= run.padding < run.rows and min(run.pages, default=0) >= 0
+            assert run.slot >= 0 and 0 <= run.padding < run.rows
+            assert not run.snapshot or (0 < run.snapshot.rows <= run.rows and run.snapshot.slot != run.slot)
 
     def length(self, axis: Axis) -> int:
-        return sum(run.rows if axis is Axis.ROWS else run.outputs for run in self.runs)
+        return sum(run.length(axis) for run in self.runs)
 
-    @property
+    @cached_property
     def starts(self) -> list[int]:
         """The first row of each run."""
         starts = [0]
@@ -45,9 +63,9 @@ class Batch:
             starts.append(starts[-1] + run.rows)
         return starts
 
-    @property
-    def positions(self) -> NDArray[np.int64]:
-        return np.array([position for run in self.runs for position in range(run.position, run.position + run.rows)])
+    def positions(self, axis: Axis = Axis.ROWS) -> NDArray[np.int64]:
+        ends = [(run.position + run.rows, run.length(axis)) for run in self.runs]
+        return np.array([position for end, count in ends for position in range(end - count, end)], np.int64)
 
     @property
     def output_rows(self) -> NDArray[np.int64]:

@@ -4,7 +4,7 @@ Shapes that come from a file are checked where its weights are bound. The assert
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from ferrule.formats.tensor_types import tensor_type
@@ -22,6 +22,14 @@ def ids(name: str, limit: int) -> Tensor:
     return Tensor(ops.Input(name, limit), (), Axis.ROWS, ())
 
 
+def _limit(ids: Tensor) -> int:
+    """What all these ids are below."""
+    if isinstance(ids.op, ops.TopK):
+        return ids.inputs[0].size
+    assert isinstance(ids.op, ops.Input) and ids.op.limit
+    return ids.op.limit
+
+
 def parameter(weight: Weight, width: int) -> Tensor:
     assert len(weight.shape) == 1 and width % weight.shape[0] == 0
     return Tensor(ops.Parameter(weight), (), None, (width,))
@@ -29,8 +37,18 @@ def parameter(weight: Weight, width: int) -> Tensor:
 
 def gather(table: Weight, rows: Tensor) -> Tensor:
     count, width = table.shape
-    assert isinstance(rows.op, ops.Input) and rows.op.limit and rows.op.limit <= count
-    return Tensor(ops.Gather(table), (rows,), rows.axis, (width,))
+    assert _limit(rows) <= count
+    return Tensor(ops.Gather(table), (rows,), rows.axis, (*rows.shape, width))
+
+
+def pool(x: Tensor, *, first: bool) -> Tensor:
+    assert x.axis is Axis.ROWS
+    return Tensor(ops.Pool(first), (x,), Axis.OUTPUTS, x.shape)
+
+
+def part(x: Tensor, start: int, width: int) -> Tensor:
+    assert x.axis and 0 <= start < start + width <= x.shape[-1]
+    return Tensor(ops.Slice(start), (x,), x.axis, (*x.shape[:-1], width))
 
 
 def view(x: Tensor, *shape: int) -> Tensor:
@@ -40,9 +58,8 @@ def view(x: Tensor, *shape: int) -> Tensor:
 
 def elementwise(function: Callable[..., Expression], *inputs: Tensor) -> Tensor:
     first = inputs[0]
-    assert first.axis and all(
-        (x.axis, x.shape) in ((first.axis, first.shape), (None, first.shape[-1:])) for x in inputs
-    )
+    forms = (first.axis, first.shape), (None, first.shape[-1:]), (first.axis, (*first.shape[:-1], 1))
+    assert first.axis and all((x.axis, x.shape) in forms for x in inputs)
     expression = function(*(Expression.input(index) for index in range(len(inputs))))
     return Tensor(ops.Map(expression), inputs, first.axis, first.shape)
 
@@ -62,26 +79,49 @@ def norm(x: Tensor, gain: Tensor, epsilon: float, *, centred: bool = False) -> T
     return Tensor(ops.Norm(epsilon, centred), (x, gain), x.axis, x.shape)
 
 
-def rope(x: Tensor, frequencies: Sequence[float], *, interleaved: bool) -> Tensor:
-    assert x.axis is Axis.ROWS and len(x.shape) == 2 and 0 < 2 * len(frequencies) <= x.shape[1]
-    return Tensor(ops.Rope(tuple(frequencies), interleaved), (x,), x.axis, x.shape)
+def top_k(scores: Tensor, count: int) -> Tensor:
+    assert scores.axis and len(scores.shape) == 1 and 0 < count <= scores.size
+    return Tensor(ops.TopK(), (scores,), scores.axis, (count,))
 
 
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    window: int | None = None,
-    cache_type: str = "F16",
-    *,
-    causal: bool = True,
-) -> Tensor:
-    (heads, width), (cache_heads, key_width), (value_heads, value_width) = q.shape, k.shape, v.shape
-    assert q.axis is k.axis is v.axis is Axis.ROWS
-    assert width == key_width and cache_heads == value_heads and heads % cache_heads == 0 and (causal or not window)
-    cache = ops.KeyValueCache(cache_heads, key_width, value_width, tensor_type(cache_type))
-    return Tensor(ops.Attention(cache, scale, window, causal), (q, k, v), Axis.ROWS, (heads, value_width))
+def expert_matmul(x: Tensor, weight: Weight, chosen: Tensor, *, round_activations: bool) -> Tensor:
+    experts, outputs, inputs = weight.shape
+    assert _limit(chosen) <= experts and x.axis is chosen.axis and x.shape in ((inputs,), (chosen.size, inputs))
+    return Tensor(ops.ExpertMatMul(weight, round_activations), (x, chosen), x.axis, (chosen.size, outputs))
+
+
+def mix(y: Tensor, chosen: Tensor) -> Tensor:
+    assert isinstance(chosen.op, ops.TopK) and y.axis is chosen.axis and y.shape[:-1] == chosen.shape
+    return Tensor(ops.Mix(), (y, *chosen.inputs, chosen), y.axis, y.shape[1:])
+
+
+def rope(x: Tensor, op: ops.Rope) -> Tensor:
+    assert x.axis is Axis.ROWS and len(x.shape) == 2 and 0 < 2 * len(op.frequencies) <= x.shape[1]
+    return Tensor(op, (x,), x.axis, x.shape)
+
+
+def cached(k: Tensor, v: Tensor, window: int | None = None, cache_type: str = "F16", *, causal: bool = True) -> Tensor:
+    (heads, key_width), (value_heads, value_width) = k.shape, v.shape
+    assert k.axis is v.axis is Axis.ROWS and heads == value_heads
+    cache = ops.KeyValueCache(heads, key_width, value_width, tensor_type(cache_type), window, causal)
+    return Tensor(ops.CacheWrite(cache), (k, v), Axis.ROWS, (0,))
+
+
+def attention(q: Tensor, written: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
+    """`written` is a result of `cached`, which several layers may share."""
+    assert isinstance(written.op, ops.CacheWrite)
+    (heads, width), cache = q.shape, written.op.cache
+    assert q.axis is Axis.ROWS and width == cache.key_width and heads % cache.heads == 0
+    assert not sinks or (sinks.axis, sinks.shape) == (None, (heads,))
+    inputs = (q, written, sinks) if sinks else (q, written)
+    return Tensor(ops.Attention(cache, scale), inputs, Axis.ROWS, (heads, cache.value_width))
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor) -> Tensor:
+    inputs, (heads, _), (key_heads, _) = (q, k, v, decay, rate), v.shape, k.shape
+    assert q.shape == k.shape and decay.shape == rate.shape == (heads,) and heads % key_heads == 0
+    assert all(each.axis is Axis.ROWS for each in inputs)
+    return Tensor(ops.DeltaRule(), inputs, Axis.ROWS, v.shape)
 
 
 def _windows(x: Tensor, window: Window) -> int:
@@ -115,10 +155,10 @@ def lstm(gates: Tensor, weight: Weight) -> Tensor:
 def select_outputs(x: Tensor) -> Tensor:
     """The rows of `x` whose result is wanted. Work that only they need is done for them alone."""
     nodes = in_order([x])
-    every_row = set(in_order(n for n in nodes if not isinstance(n.op, ops.View | ops.Map | ops.MatMul | ops.Norm)))
+    every_row = set(in_order(n for n in nodes if not isinstance(n.op, ops.RowOp)))
     selected: dict[Tensor, Tensor] = {}
     for node in nodes:
-        if node.axis is None:
+        if node.axis is None or isinstance(node.op, ops.CacheWrite):
             selected[node] = node
         elif node in every_row:
             selected[node] = Tensor(ops.Select(), (node,), Axis.OUTPUTS, node.shape)

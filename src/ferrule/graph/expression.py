@@ -57,6 +57,11 @@ def exp(x: Expression) -> Expression:
     return Expression("exp", (x,))
 
 
+def log(x: Expression) -> Expression:
+    """For finite values that are not tiny."""
+    return Expression("log", (x,))
+
+
 def square(x: Expression) -> Expression:
     return Expression("square", (x,))
 

@@ -12,13 +12,18 @@ def _users(graph: Graph) -> Counter[Tensor]:
     return Counter(each for node in graph.nodes for each in node.inputs)
 
 
+def _private(node: Tensor, users: Counter[Tensor]) -> list[Tensor]:
+    """The inputs that have the node's shape, and no other user."""
+    return [each for each in node.inputs if users[each] == 1 and each.shape == node.shape]
+
+
 def merge_maps(graph: Graph) -> Graph:
     """A map takes in the last map that only it uses. The others stay, for their own sources to apply."""
     users, merged = _users(graph), dict[Tensor, Tensor]()
     for node in graph.nodes:
         inputs = tuple(merged[each] for each in node.inputs)
         merged[node] = replace(node, inputs=inputs)
-        private = [i for i, each in enumerate(node.inputs) if isinstance(each.op, Map) and users[each] == 1]
+        private = [node.inputs.index(each) for each in _private(node, users) if isinstance(each.op, Map)]
         if isinstance(node.op, Map) and private:
             place, inner = private[-1], inputs[private[-1]]
             assert isinstance(inner.op, Map)
@@ -37,6 +42,6 @@ def sources_of_maps(graph: Graph) -> dict[Tensor, Tensor]:
         node: each
         for node in graph.nodes
         if isinstance(node.op, Map)
-        for each in node.inputs
-        if isinstance(each.op, Product | Filter | ClipNorm) and users[each] == 1
+        for each in _private(node, users)
+        if isinstance(each.op, Product | Filter | ClipNorm)
     }

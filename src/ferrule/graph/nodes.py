@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,15 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
+from ferrule.graph import ops
 from ferrule.graph.batch import Batch
-from ferrule.graph.ops import PAGE_TOKENS, Attention, Axis, Input, KeyValueCache, Op
+from ferrule.graph.ops import PAGE_TOKENS, Axis, Input, KeyValueCache, Op, Store
 
 Inputs = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """Float32 and channels-last, unless it is an Input of ids."""
+    """Float32 and channels-last, unless it holds ids, which are int32."""
 
     op: Op
     inputs: tuple[Tensor, ...] = field(repr=False)
@@ -54,29 +56,52 @@ class Graph:
 
     @cached_property
     def caches(self) -> list[KeyValueCache]:
-        return [node.op.cache for node in self.nodes if isinstance(node.op, Attention)]
+        return [node.op.cache for node in self.nodes if isinstance(node.op, ops.CacheWrite)]
 
     @cached_property
-    def reach(self) -> float:
-        """The most positions that any attention looks over."""
-        return max((node.op.window or math.inf for node in self.nodes if isinstance(node.op, Attention)), default=0)
+    def window(self) -> int:
+        """The most positions that a query sees in window pages."""
+        return max((cache.window or 0 for cache in self.caches if cache.store is Store.WINDOW_PAGES), default=0)
 
     @cached_property
     def inputs(self) -> list[tuple[Input, Tensor]]:
         return [(node.op, node) for node in self.nodes if isinstance(node.op, Input)]
 
-    @property
-    def page_bytes(self) -> int:
-        return sum(cache.page_bytes for cache in self.caches)
+    @cached_property
+    def piece_bytes(self) -> dict[Store, int]:
+        """The size of one piece of each store that the graph uses."""
+        sizes = Counter[Store]()
+        for cache in self.caches:
+            sizes[cache.store] += cache.page_bytes
+        sizes[Store.SLOTS] = 4 * sum(map(_slot_floats, self.nodes))
+        return +sizes
+
+    @cached_property
+    def needs_whole_sequences(self) -> bool:
+        return any(isinstance(node.op, ops.Pool) for node in self.nodes) or not all(c.causal for c in self.caches)
 
     def check(self, batch: Batch, inputs: Inputs) -> None:
         """Refuse inputs that would take a kernel outside its memory."""
-        for run in batch.runs if self.reach else ():
-            assert run.first_page * PAGE_TOKENS <= max(run.position + 1 - self.reach, 0)
-            assert (run.first_page + len(run.pages)) * PAGE_TOKENS >= run.position + run.rows
+        for run in batch.runs:
+            for store in self.piece_bytes.keys() - {Store.SLOTS}:
+                first, pages = run.pages_in(store)
+                assert first * PAGE_TOKENS <= max(run.position + 1 - self.window, 0)
+                assert (first + len(pages)) * PAGE_TOKENS >= run.position + run.rows
+            assert not self.needs_whole_sequences or run.position == 0
         for op, node in self.inputs:
             given = inputs[op.name]
             assert given.shape == (batch.length(Axis.ROWS), *node.shape)
             assert given.dtype == (np.float32 if op.limit is None else np.int32)
             if op.limit is not None and given.view(np.uint32).max() >= op.limit:
                 raise Error(f"The input {op.name} has a value outside 0 to {op.limit - 1}.")
+
+
+def _slot_floats(node: Tensor) -> int:
+    match node.op:
+        case ops.Convolve(window=window) | ops.Filter(window):
+            return window.history * node.inputs[0].shape[1]
+        case ops.Lstm():
+            return 2 * node.shape[1]
+        case ops.DeltaRule():
+            return node.inputs[0].shape[1] * node.size
+    return 0

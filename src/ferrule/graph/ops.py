@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Literal, Protocol
 
 import numpy as np
@@ -20,6 +21,14 @@ class Axis(Enum):
 
     ROWS = "rows"  # the rows of all running sequences, packed
     OUTPUTS = "outputs"  # those of them whose result is wanted
+
+
+class Store(Enum):
+    """The kinds of state. Each comes in numbered pieces of one size, and a number names a piece of every layer."""
+
+    PAGES = "pages"  # keys and values
+    WINDOW_PAGES = "window pages"  # those of layers that forget what lies behind a window
+    SLOTS = "slots"  # what convolutions and recurrences keep of one sequence
 
 
 class Weight(Protocol):
@@ -43,12 +52,18 @@ class Weight(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class KeyValueCache:
-    """Paged state: one attention layer's keys and values. A page number names a page of every cache."""
+    """One attention layer's keys and values, and which of them a query sees."""
 
     heads: int
     key_width: int
     value_width: int
     type: TensorType  # F16 or F32
+    window: int | None  # how many positions up to a query's own, that one included; None for all
+    causal: bool  # if not, a query sees as far ahead as back, and a run must hold its whole sequence
+
+    @property
+    def store(self) -> Store:
+        return Store.WINDOW_PAGES if self.window and self.causal else Store.PAGES
 
     @property
     def page_bytes(self) -> int:
@@ -83,12 +98,28 @@ class Select:
 
 
 @dataclass(frozen=True)
+class Pool:
+    """x -> the mean of each run's rows, or its first. A run must hold its whole sequence, and want one result."""
+
+    first: bool
+
+
+@dataclass(frozen=True)
+class Slice:
+    """x -> part of its last axis, from `start` on."""
+
+    start: int
+
+
+@dataclass(frozen=True)
 class View:
     """x -> each row of x in another shape."""
 
 
 @dataclass(frozen=True)
 class Map:
+    """Inputs have the shape of the first, or its last axis alone, or its shape with a last axis of 1."""
+
     expression: Expression
 
 
@@ -101,6 +132,21 @@ class Product:
 @dataclass(frozen=True)
 class MatMul(Product):
     """x [..., in] -> x @ weight.T [..., out]."""
+
+
+@dataclass(frozen=True)
+class TopK:
+    """scores [experts] -> the ids [chosen] of the greatest, in falling order. Of equal ones, the first wins."""
+
+
+@dataclass(frozen=True)
+class ExpertMatMul(Product):
+    """x [in] or [chosen, in], ids [chosen] -> [chosen, out]. The weight is [experts, out, in]."""
+
+
+@dataclass(frozen=True)
+class Mix:
+    """y [chosen, width], scores [experts], ids [chosen] -> y weighted by the softmax of the chosen scores, summed."""
 
 
 @dataclass(frozen=True)
@@ -120,19 +166,45 @@ class Rope:
 
     frequencies: tuple[float, ...]
     interleaved: bool
+    gain: float = 1.0  # of the pairs
+    growth: float = 0.0  # of the gain, with the logarithm of the number of periods begun
+    period: int = 1
+
+    def turns(self, positions: NDArray[np.int64]) -> NDArray[np.complex128]:
+        """[row, pair]: what each pair is multiplied by. In float64, a position in the millions is still exact."""
+        gain = self.gain * (1 + self.growth * np.log1p(positions // self.period)[:, None]) if self.growth else self.gain
+        return np.multiply(gain, np.exp(positions[:, None] * self._speeds))
+
+    @cached_property
+    def _speeds(self) -> NDArray[np.complex128]:
+        return 1j * np.array(self.frequencies)
+
+
+@dataclass(frozen=True)
+class CacheWrite:
+    """k [heads, key width], v [heads, value width] -> nothing but the right to attend to them."""
+
+    cache: KeyValueCache
 
 
 @dataclass(frozen=True)
 class Attention:
-    """q [heads, key width], k [cache heads, key width], v [cache heads, value width] -> [heads, value width].
+    """q [heads, key width], a CacheWrite, and perhaps sinks [heads] -> [heads, value width].
 
-    Stores k and v, then attends to each sequence's positions so far. Neighbouring heads share a cache head.
+    Neighbouring heads share a cache head. A sink is the score of a position that has no value.
     """
 
     cache: KeyValueCache
     scale: float
-    window: int | None  # how many positions a query sees, its own included; None for all
-    causal: bool  # if not, a query sees later positions too, and a run must hold its whole sequence
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """q and k [key heads, key width], v [heads, value width], decay and rate [heads] -> [heads, value width].
+
+    Each head keeps a matrix S [key width, value width] as slot state. Head h uses the key head h % key heads.
+    For each row in turn: S *= decay; S += outer(k, (v - k @ S) * rate); the result is q @ S.
+    """
 
 
 # The remaining ops treat a sequence as one *signal*: its rows, each [steps, channels], joined end to end.
@@ -197,4 +269,6 @@ class Lstm:
 
 
 SignalOp = Convolve | Filter | ClipNorm | Lstm
-Op = Input | Parameter | Gather | Select | View | Map | MatMul | Norm | Rope | Attention | SignalOp
+# These keep no state, and a row of their result needs no other row of their inputs.
+RowOp = Gather | Slice | View | Map | MatMul | TopK | ExpertMatMul | Mix | Norm | Rope | Attention
+Op = Input | Parameter | Select | Pool | RowOp | CacheWrite | DeltaRule | SignalOp

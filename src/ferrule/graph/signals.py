@@ -42,6 +42,6 @@ class Needs:
                         opening = max(opening, window.before // steps + 1)
                 case ops.Attention() | ops.ClipNorm() | ops.Lstm():
                     margins[node] = math.inf
-                    causal &= op.causal if isinstance(op, ops.Attention) else isinstance(op, ops.Lstm)
+                    causal &= op.cache.causal if isinstance(op, ops.Attention) else isinstance(op, ops.Lstm)
         margin = margins[graph.result]
         return Needs(causal, math.inf if margin == math.inf else math.ceil(margin), int(spare), opening)

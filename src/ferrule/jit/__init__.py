@@ -2,7 +2,7 @@
 
 from ferrule.jit import tiles
 from ferrule.jit.compiler import Kernel, kernel
-from ferrule.jit.control import Variable, loop, repeat_while, vectors, when
+from ferrule.jit.control import Variable, copy, loop, repeat_while, vectors, when
 from ferrule.jit.functions import (
     ceil_div,
     clamp,
@@ -10,6 +10,7 @@ from ferrule.jit.functions import (
     fma,
     fold,
     lane_sum,
+    log,
     maximum,
     minimum,
     nearest,
@@ -47,6 +48,7 @@ __all__ = [
     "available_targets",
     "ceil_div",
     "clamp",
+    "copy",
     "default_target",
     "exp",
     "f32",
@@ -59,6 +61,7 @@ __all__ = [
     "i64",
     "kernel",
     "lane_sum",
+    "log",
     "loop",
     "maximum",
     "minimum",

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
-from ferrule.jit.tracing import builder, trace
+from ferrule.jit.memory import Pointer
+from ferrule.jit.tracing import builder, target, trace
 from ferrule.jit.values import Index, Operand, Value, i64
 
 
@@ -63,6 +64,12 @@ def vectors(width: int, lanes: int) -> Iterator[tuple[Index, int]]:
             yield start, lanes
     if whole < width:
         yield whole, width - whole
+
+
+def copy(destination: Pointer, source: Pointer, count: int) -> None:
+    lanes = target().lanes
+    for start, used in vectors(count, lanes):
+        (destination + start).store((source + start).load(lanes, used), used)
 
 
 def call(address: Value, *arguments: Value) -> None:

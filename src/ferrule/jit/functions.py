@@ -63,6 +63,17 @@ def exp(x: Value) -> Value:
     return select(x < -86.5, 0.0, ((shifted.view(i32) + 127) << 23).view(f32) * series)
 
 
+def log(x: Value) -> Value:
+    """To 2 parts in 10^7, for normal numbers above 0. Infinity and NaN give NaN."""
+    power = (x.view(i32) - f32(0.5**0.5).view(i32)) >> 23
+    near_one = (x.view(i32) - (power << 23)).view(f32)
+    ratio = (near_one - 1) / (near_one + 1)
+    series: Operand = 2 / 9
+    for degree in (7, 5, 3, 1):
+        series = fma(series, ratio * ratio, 2 / degree)
+    return fma(power.to(f32), math.log(2), series * ratio) + x * 0
+
+
 def sin(x: Value) -> Value:
     """To 2 parts in 10^7 for magnitudes under 10^4, where the products below are exact."""
     shifted = fma(x, 1 / math.pi, _ROUNDER)

@@ -1,48 +1,99 @@
-"""Projections, norms and feed-forward blocks."""
+"""Projections and norms."""
 
-import math
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ferrule.graph import build
-from ferrule.graph.expression import Expression, exp, maximum
+from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
-from ferrule.layers.kernels import kernel_matrix
+from ferrule.graph.ops import Weight
+from ferrule.layers.kernels import constant, kernel_matrix, row_range
 from ferrule.layers.weights import Weights
 
 
-def silu(x: Expression) -> Expression:
-    return x / (1.0 + exp(-x))
+def linear(
+    weights: Weights, name: str, x: Tensor, width: int, chosen: Tensor | None = None, rows: slice | None = None
+) -> Tensor:
+    """With any bias and adapters, and the scale that NVFP4 and F8 weights come with.
+
+    With `chosen`, the file has a matrix for each expert. With `rows`, only those of the `width` results are made.
+    """
+    return adapted(weights, name, x, unadapted(weights, name, x, width, chosen, rows), width, chosen, rows)
 
 
-def elu(x: Expression) -> Expression:
-    return maximum(0.0, x) + (exp(-maximum(0.0, -x)) - 1.0)
-
-
-def gelu(x: Expression) -> Expression:
-    """The exact form, with Abramowitz and Stegun's formula 7.1.26 for erfc, which is within 1.5e-7."""
-    size = maximum(-x, x)
-    t = 1.0 / (1.0 + size * (0.3275911 * 0.5**0.5))
-    series = t * 1.061405429 - 1.453152027
-    for coefficient in (1.421413741, -0.284496736, 0.254829592):
-        series = t * series + coefficient
-    return maximum(0.0, x) - size * 0.5 * (t * series) * exp(x * x * -0.5)
-
-
-def tanh(x: Expression) -> Expression:
-    return 2.0 / (1.0 + exp(x * -2.0)) - 1.0
-
-
-def gelu_tanh(x: Expression) -> Expression:
-    return x / (1.0 + exp(x * (1.0 + 0.044715 * x * x) * (-2 * (2 / math.pi) ** 0.5)))
-
-
-def linear(weights: Weights, name: str, x: Tensor, width: int) -> Tensor:
-    """With whatever bias the file has, and the scale that NVFP4 and F8 weights come with."""
-    y = build.matmul(x, kernel_matrix(weights, name, width, x.shape[-1]), round_activations=weights.round_activations)
+def unadapted(
+    weights: Weights, name: str, x: Tensor, width: int, chosen: Tensor | None = None, rows: slice | None = None
+) -> Tensor:
+    experts, given = _experts(chosen), x.shape[-1]
+    matrix = (
+        weights.tensor(f"{name}.weight", *experts, width, given)
+        if chosen
+        else kernel_matrix(weights, name, width, given)
+    )
+    y = _multiply(x, row_range(matrix, rows), chosen, weights.round_activations)
     if f"{name}.scale" in weights:
-        y = build.elementwise(Expression.__mul__, y, build.parameter(weights.tensor(f"{name}.scale", 1), width))
+        scale = weights.values(f"{name}.scale", *(experts or (1,)))
+        y = build.elementwise(Expression.__mul__, y, _looked_up(scale.reshape(*experts, 1), y, chosen))
     if f"{name}.input_scale" in weights:
-        weights.tensor(f"{name}.input_scale", 1)  # for hardware that rounds activations to FP4 or FP8
-    return biased(weights, name, y, width)
+        weights.find(f"{name}.input_scale")  # for hardware that rounds activations to FP4 or FP8
+    if f"{name}.bias" not in weights:
+        return y
+    return build.add(
+        y, _looked_up(weights.values(f"{name}.bias", *experts, width)[..., rows or slice(None)], y, chosen)
+    )
+
+
+def adapted(
+    weights: Weights,
+    name: str,
+    x: Tensor,
+    y: Tensor,
+    width: int,
+    chosen: Tensor | None = None,
+    rows: slice | None = None,
+) -> Tensor:
+    """Add to `y` what adapters make of `x`. Their products are small, so nothing is rounded."""
+    for change in weights.adapters.changes_to(weights.prefix + name, (*_experts(chosen), width, x.shape[-1])):
+        narrow = _multiply(x, change.down, chosen, False)
+        y = build.add(y, times(_multiply(narrow, row_range(change.up, rows), chosen, False), change.scale))
+    return y
+
+
+def projections(
+    weights: Weights, x: Tensor, fused: str, widths: Mapping[str, int], chosen: Tensor | None = None
+) -> list[Tensor]:
+    """Several of the same input, whose matrices a file holds apart or joined under the name `fused`."""
+    if f"{fused}.weight" not in weights:
+        return [linear(weights, name, x, width, chosen) for name, width in widths.items()]
+    edges = [0, *itertools.accumulate(widths.values())]
+    return [
+        adapted(
+            weights, name, x, linear(weights, fused, x, edges[-1], chosen, slice(start, stop)), stop - start, chosen
+        )
+        for name, (start, stop) in zip(widths, itertools.pairwise(edges), strict=True)
+    ]
+
+
+def _experts(chosen: Tensor | None) -> tuple[int, ...]:
+    """The leading part of a weight's shape."""
+    return chosen.inputs[0].shape if chosen else ()
+
+
+def _multiply(x: Tensor, matrix: Weight, chosen: Tensor | None, rounds: bool) -> Tensor:
+    if chosen:
+        return build.expert_matmul(x, matrix, chosen, round_activations=rounds)
+    return build.matmul(x, matrix, round_activations=rounds)
+
+
+def _looked_up(values: NDArray[np.float32], y: Tensor, chosen: Tensor | None) -> Tensor:
+    return build.gather(constant(values), chosen) if chosen else build.parameter(constant(values), y.shape[-1])
+
+
+def times(x: Tensor, factor: float) -> Tensor:
+    return build.elementwise(lambda value: value * factor, x)
 
 
 def biased(weights: Weights, name: str, y: Tensor, width: int) -> Tensor:
@@ -67,6 +118,5 @@ def rms_norm(weights: Weights, name: str, x: Tensor, epsilon: float) -> Tensor:
     return build.norm(x, weights.vector(f"{name}.weight", x.shape[-1]), epsilon)
 
 
-def gated_feed_forward(weights: Weights, x: Tensor, hidden_width: int) -> Tensor:
-    gate, up = (linear(weights, name, x, hidden_width) for name in ("ffn_gate", "ffn_up"))
-    return linear(weights, "ffn_down", build.elementwise(lambda g, u: silu(g) * u, gate, up), x.shape[-1])
+def plain_rms_norm(x: Tensor, epsilon: float, gain: float = 1.0) -> Tensor:
+    return build.norm(x, build.parameter(constant(np.array([gain])), x.shape[-1]), epsilon)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from ferrule.graph import build
 from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
-from ferrule.layers.attention import WIDEST_HEAD, plain_frequencies
-from ferrule.layers.basic import gelu, layer_norm, linear, scaled
-from ferrule.layers.kernels import kernel_matrix, row_range
+from ferrule.graph.ops import Rope
+from ferrule.layers.activations import gelu
+from ferrule.layers.attention import WIDEST_HEAD
+from ferrule.layers.basic import layer_norm, linear, projections, scaled
+from ferrule.layers.rotary import plain_frequencies
 from ferrule.layers.weights import Weights
 
 
@@ -20,23 +22,18 @@ class Attending:
     interleaved: bool = False
 
     def __call__(self, weights: Weights, x: Tensor) -> Tensor:
-        width, fused = x.size, "qkv.weight" in weights
+        width = x.size
         head_width, rest = divmod(width, self.heads)
         if rest or head_width % 2 or head_width > WIDEST_HEAD:
             expectation = f"{self.heads} heads must each get an even number of channels, at most {WIDEST_HEAD}"
             raise weights.misfit("out.weight", expectation)
 
-        def project(index: int) -> Tensor:
-            if not fused:
-                return linear(weights, "qkv"[index], x, width)
-            rows = row_range(kernel_matrix(weights, "qkv", 3 * width, width), index * width, (index + 1) * width)
-            return build.matmul(x, rows, round_activations=weights.round_activations)
-
-        q, k, v = (build.view(project(index), self.heads, head_width) for index in range(3))
+        projected = projections(weights, x, "qkv", dict.fromkeys("qkv", width))
+        q, k, v = (build.view(each, self.heads, head_width) for each in projected)
         if self.rope_base:
-            frequencies = plain_frequencies(self.rope_base, head_width).tolist()
-            q, k = (build.rope(each, frequencies, interleaved=self.interleaved) for each in (q, k))
-        mixed = build.attention(q, k, v, head_width**-0.5, self.window, "F32", causal=self.window is not None)
+            rope = Rope(tuple(plain_frequencies(self.rope_base, head_width).tolist()), self.interleaved)
+            q, k = build.rope(q, rope), build.rope(k, rope)
+        mixed = build.attention(q, build.cached(k, v, self.window, "F32", causal=bool(self.window)), head_width**-0.5)
         return linear(weights, "out", build.view(mixed, 1, width), width)
 
 

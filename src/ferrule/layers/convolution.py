@@ -11,7 +11,7 @@ from ferrule.layers.basic import biased, linear, scaled
 from ferrule.layers.kernels import Derived, constant, decoded, kernel_matrix, transposed_kernel_matrix
 from ferrule.layers.weights import Weights
 
-_MOST_TAPS = 64
+MOST_TAPS = 64
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ CAUSAL, CENTRED = Padding(causal=True), Padding(causal=False)
 
 def taps_of(weights: Weights, name: str, pairs: int) -> int:
     """Of a kernel that joins so many pairs of channels."""
-    if (taps := weights.count(f"{name}.weight", pairs)) > _MOST_TAPS:
-        raise weights.misfit(f"{name}.weight", f"a kernel may have at most {_MOST_TAPS} taps")
+    if (taps := weights.count(f"{name}.weight", pairs)) > MOST_TAPS:
+        raise weights.misfit(f"{name}.weight", f"a kernel may have at most {MOST_TAPS} taps")
     return taps
 
 

@@ -46,12 +46,26 @@ def constant(values: Array) -> Weight:
     return Derived("a constant", values.shape, lambda: values)
 
 
-def row_range(matrix: Weight, start: int, stop: int) -> Weight:
-    def compute() -> Array:
-        rows = matrix.raw()[start:stop]
-        return rows if matrix.type.quantized else rows.view(matrix.type.dtype)
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    source: Weight
+    rows: slice
+    name: str
+    shape: tuple[int, ...]
+    type: TensorType
 
-    return Derived(matrix.name, (stop - start, matrix.shape[1]), compute, matrix.type, matrix)
+    def raw(self) -> NDArray[np.uint8]:
+        return self.source.raw()[..., self.rows, :]
+
+    def release(self) -> None:
+        self.source.release()
+
+
+def row_range(matrix: Weight, rows: slice | None) -> Weight:
+    """Of a matrix, or of each expert's."""
+    if rows is None:
+        return matrix
+    return _Rows(matrix, rows, matrix.name, (*matrix.shape[:-2], rows.stop - rows.start, matrix.shape[-1]), matrix.type)
 
 
 def as_matrix(

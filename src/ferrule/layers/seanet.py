@@ -4,7 +4,7 @@ import math
 
 from ferrule.graph import build
 from ferrule.graph.nodes import Tensor
-from ferrule.layers.basic import elu
+from ferrule.layers.activations import elu
 from ferrule.layers.chain import Chain, signal
 from ferrule.layers.convolution import Padding, convolve, stride_of, upsample
 from ferrule.layers.recurrent import lstm

@@ -7,7 +7,8 @@ import numpy as np
 from ferrule.graph import build
 from ferrule.graph.expression import sin, square
 from ferrule.graph.nodes import Tensor
-from ferrule.layers.basic import linear, tanh
+from ferrule.layers.activations import tanh
+from ferrule.layers.basic import linear
 from ferrule.layers.chain import Chain, signal
 from ferrule.layers.convolution import CENTRED, convolve, depthwise, stride_of, upsample
 from ferrule.layers.kernels import constant, decoded

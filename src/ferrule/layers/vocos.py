@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from ferrule.graph import build
 from ferrule.graph.nodes import Tensor
-from ferrule.layers.basic import layer_norm, linear, silu
+from ferrule.layers.activations import silu
+from ferrule.layers.basic import layer_norm, linear
 from ferrule.layers.chain import Chain, Link, OnHost
 from ferrule.layers.convolution import CENTRED, convolve, group_norm
 from ferrule.layers.weights import Weights

@@ -1,4 +1,4 @@
-"""Binding a model's layers to the tensors and settings of its file."""
+"""Binding a model's layers to the tensors of its file."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ferrule.formats.decode import dequantize
 from ferrule.graph import build
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.ops import Weight
+from ferrule.layers.adapters import Adapters
 
 
 class ModelFile(Protocol):
@@ -42,6 +43,7 @@ class Weights:
 
     file: ModelFile
     round_activations: bool
+    adapters: Adapters = field(default_factory=Adapters)
     prefix: str = ""
     matrices: dict[str, Weight] = field(default_factory=dict)
     _used: set[str] = field(default_factory=set)
@@ -91,58 +93,14 @@ class Weights:
         self.matrices[self.prefix + name] = weight
         return weight
 
+    def ignore(self, *prefixes: str) -> None:
+        """Any tensors whose names start so have no part in the result."""
+        starts = tuple(self.prefix + each for each in prefixes)
+        self._used.update(name for name in self.file.tensors if name.startswith(starts))
+
     def check_all_used(self) -> None:
         """A tensor that no layer reads is part of some model that this is not."""
         if unused := [name for name in self.file.tensors if name not in self._used]:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise Error(f"{self.file.path} is a variant that Ferrule cannot run: no layer uses {unused[0]}{more}.")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The metadata under some prefix."""
-
-    file: ModelFile
-    prefix: str
-
-    def key(self, name: str) -> str:
-        return f"{self.prefix}.{name}"
-
-    def count(self, name: str, default: int | None = None, *, most: int = 1 << 24) -> int:
-        return int(self._positive(name, int, default, most))
-
-    def number(self, name: str, default: float | None = None) -> float:
-        return self._positive(name, float, default, math.ldexp(1, 127))
-
-    def numbers(self, name: str, default: list[int] | None = None) -> list[Any]:
-        """A list of numbers that are not negative."""
-        values = np.asarray(self.file.metadata.get(self.key(name), default))
-        if values.ndim != 1 or values.dtype.kind not in "iuf" or not ((values >= 0) & (values < 1 << 24)).all():
-            raise self.refuse(f"{self.key(name)} must be a list of numbers from 0 to {1 << 24:,}")
-        return values.tolist()
-
-    def counts(self, name: str, default: list[int] | None = None) -> list[int]:
-        if not (values := self.numbers(name, default)) or not all(type(each) is int and each for each in values):
-            raise self.refuse(f"{self.key(name)} must be a list of whole numbers above 0")
-        return values
-
-    def flag(self, name: str, default: bool) -> bool:
-        return self.file.value(self.key(name), bool, default)
-
-    def word(self, name: str, default: str) -> str:
-        return self.file.value(self.key(name), str, default)
-
-    def require(self, name: str, neutral: float) -> None:
-        """Refuse a setting that would change the results and that no layer applies."""
-        if (value := self.file.value(self.key(name), type(neutral), neutral)) != neutral:
-            raise self.refuse(f"it sets {self.key(name)} to {value}, which is not supported")
-
-    def refuse(self, reason: str) -> Error:
-        return Error(f"{self.file.path} cannot run: {reason}.")
-
-    def _positive(self, name: str, kind: type[float], default: float | None, most: float) -> float:
-        key = self.key(name)
-        value = self.file.value(key, kind) if default is None else self.file.value(key, kind, default)
-        if not 0 < value <= most:
-            raise self.refuse(f"{key} is {value}, but must be above 0 and at most {most:,.0f}")
-        return value
+        self.adapters.check_all_used()

@@ -10,7 +10,8 @@ from ferrule.graph.nodes import Graph
 from ferrule.graph.ops import Weight
 from ferrule.layers.chain import SIGNAL, Chunks, Link, OnHost
 from ferrule.layers.codebooks import Codebook, Quantizer
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config
 from ferrule.models.codec_import import Renames
 

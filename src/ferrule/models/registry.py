@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ferrule.base.errors import Error
-from ferrule.graph.nodes import Graph
 from ferrule.graph.ops import Weight
-from ferrule.layers.weights import ModelFile, Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import ModelFile, Weights
 from ferrule.models import codecs, language
 from ferrule.models.checkpoint import Config
 from ferrule.models.codec import CodecFamily, CodecModel
@@ -44,27 +44,22 @@ def _find(name: object, known: dict[str, Family]) -> Family:
 
 def family_for_checkpoint(config: Config) -> Family:
     model_type = config.get("model_type", "snac" if "vq_strides" in config else None)  # SNAC's does not name itself
-    return _find(model_type, {name: family for family in _families() for name in family.model_types})
+    claiming = (family for family in _families() if isinstance(family, CodecFamily) or family.claims(config))
+    return _find(model_type, {name: family for family in claiming for name in family.model_types})
+
+
+def _architectures(family: Family) -> tuple[str, ...]:
+    return family.architecture, *(family.other_architectures if isinstance(family, LanguageFamily) else ())
 
 
 def family_for_file(file: ModelFile, kind: type[Kind]) -> Kind:
-    family = _find(file.value("general.architecture", str), {family.architecture: family for family in _families()})
+    known = {name: family for family in _families() for name in _architectures(family)}
+    family = _find(file.value("general.architecture", str), known)
     if isinstance(family, kind):
         return family
     if isinstance(family, CodecFamily):
         raise Error(f"{file.path} is an audio codec. Use `ferrule encode`, `ferrule decode` or ferrule.Codec.")
     raise Error(f"{file.path} is a language model. Use `ferrule run` or ferrule.LLM.")
-
-
-def language_graph(file: ModelFile, vocabulary: int) -> Graph:
-    """Tokens to logits, with every tensor of the file checked and used."""
-    family, weights = family_for_file(file, LanguageFamily), Weights(file, round_activations=True)
-    settings = Settings(file, family.architecture)
-    if any(key.startswith("prism.hadamard.") for key in file.metadata):
-        raise settings.refuse("its weights expect rotated activations (prism.hadamard), which is not supported")
-    graph = Graph(family.forward(settings, weights, vocabulary))
-    weights.check_all_used()
-    return graph
 
 
 def codec_model(file: ModelFile, *, round_activations: bool = False) -> tuple[CodecModel, Weights]:

@@ -9,25 +9,25 @@ from collections.abc import Sequence
 from ferrule.backends.protocol import Backend
 from ferrule.base.errors import Error
 from ferrule.graph.nodes import Graph
+from ferrule.graph.ops import Store
 from ferrule.runtime.pages import PagePool
 from ferrule.runtime.scheduler import Scheduler
+from ferrule.runtime.slots import Slots
+from ferrule.runtime.stock import Allowance
 from ferrule.runtime.task import Task
+from ferrule.runtime.task_queue import TaskQueue
+from ferrule.runtime.whole_texts import WholeTexts
 
 _SPARE_BYTES = 128 << 20  # the cache leaves this much free for activations and logits
 IDLE_CACHE_BYTES = 1 << 30  # past this, old prefixes are overwritten before more memory is taken
+_MOST_SNAPSHOTS = 32
 
 
 class Engine:
     """Any thread may submit tasks. They all run on the engine's own, where Ctrl-C cannot leave a step half done."""
 
     def __init__(self, graph: Graph, backend: Backend, chunk: int) -> None:
-        program = backend.compile(graph)
-
-        def room() -> int:
-            return max(backend.free_memory() - _SPARE_BYTES, 0) // graph.page_bytes
-
-        pages = PagePool(room, min(IDLE_CACHE_BYTES // graph.page_bytes, room() // 4), program.copy_page)
-        self._scheduler: Scheduler | None = Scheduler(program, pages, chunk)
+        self._scheduler: TaskQueue | None = _scheduler(graph, backend, chunk)
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._arrivals: list[Task] = []
@@ -66,7 +66,7 @@ class Engine:
             if thread:
                 thread.join()
 
-    def _work(self, scheduler: Scheduler) -> None:
+    def _work(self, scheduler: TaskQueue) -> None:
         while True:
             with self._lock:
                 for task in self._arrivals:
@@ -81,6 +81,23 @@ class Engine:
                 scheduler.step()
             except Exception as error:  # raised again in each thread that waits
                 scheduler.abandon(error)
+
+
+def _scheduler(graph: Graph, backend: Backend, chunk: int) -> TaskQueue:
+    program, sizes = backend.compile(graph), graph.piece_bytes
+    if graph.needs_whole_sequences:
+        return WholeTexts(program, chunk)
+
+    def allowance(store: Store, most_idle: int = 1 << 14) -> Allowance:
+        def room() -> int:
+            return max(backend.free_memory() - _SPARE_BYTES, 0) // size
+
+        size = sizes.get(store, 1)
+        return Allowance(room, min(IDLE_CACHE_BYTES // size // len(sizes), room() // 4 // len(sizes), most_idle))
+
+    pages = PagePool(allowance(Store.PAGES), program.copy, graph.window, allowance(Store.WINDOW_PAGES))
+    slots = Slots(allowance(Store.SLOTS, _MOST_SNAPSHOTS), program.copy) if Store.SLOTS in sizes else None
+    return Scheduler(program, pages, chunk, slots)
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -1,19 +1,24 @@
 """Continuous batching: each step takes the next rows of every running sequence."""
 
-from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
 from ferrule.backends.protocol import Program
 from ferrule.base.errors import Error
-from ferrule.graph.batch import Batch, Run
-from ferrule.layers.vocabulary import TOKENS
+from ferrule.graph.batch import Batch, Run, Snapshot
+from ferrule.layers.vocabulary import POSITIONS, TOKENS
 from ferrule.runtime.pages import History, PagePool, common_length
+from ferrule.runtime.slots import Slots
 from ferrule.runtime.task import Logits, Task
+from ferrule.runtime.task_queue import TaskQueue
 
 MOST_RUNNING = 64
 _ROWS_WORTH_GUESSING = 16  # a step of more rows is bound by arithmetic, so drafts are no longer nearly free
+# Where later requests tend to turn off from a prompt, in tokens before its end. A chat's next turn often spells the
+# opening of this reply differently, and a long text is asked another question.
+_TURNINGS = 16, 640
+_WORTH_A_SNAPSHOT = 16  # tokens
 
 
 class _Share(NamedTuple):
@@ -25,38 +30,34 @@ class _Share(NamedTuple):
     run: Run
 
 
-class Scheduler:
-    """Not thread-safe. Tasks are served in the order of their arrival, and the newest give way when pages run out."""
+class Scheduler(TaskQueue):
+    """Tasks are served in the order of their arrival, and the newest give way when pages run out."""
 
-    def __init__(self, program: Program, pages: PagePool, chunk: int) -> None:
-        self._program, self._pages, self._chunk = program, pages, chunk
-        self._waiting: deque[Task] = deque()
+    def __init__(self, program: Program, pages: PagePool, chunk: int, slots: Slots | None = None) -> None:
+        super().__init__(program, chunk)
+        self._pages, self._slots = pages, slots
         self._running: dict[Task, History] = {}
 
     @property
     def idle(self) -> bool:
         return not (self._waiting or self._running)
 
-    def add(self, task: Task) -> None:
-        self._waiting.append(task)
-
     def step(self) -> None:
         for task in [task for task in self._running if task.cancelled]:
             self._end(task)
         if not (shares := self._plan()):
             return
+        batch = Batch([share.run for share in shares])
         tokens = np.array([token for share in shares for token in share.known + share.draft], np.int32)
-        logits = self._program.run(Batch([share.run for share in shares]), {TOKENS: tokens})
+        logits = self._program.run(batch, {TOKENS: tokens, POSITIONS: batch.positions().astype(np.int32)})
         for share in shares:
             self._deliver(share, logits[: share.run.outputs])
             logits = logits[share.run.outputs :]
 
     def abandon(self, error: BaseException) -> None:
-        """End every task with this error."""
         for task in list(self._running):
             self._end(task, error)
-        while self._waiting:
-            self._waiting.popleft().end(error)
+        super().abandon(error)
 
     def _plan(self) -> list[_Share]:
         """Only the newest running task can be in the middle of its prompt, so generation never waits behind one."""
@@ -70,8 +71,7 @@ class Scheduler:
             elif len(self._running) == 1:
                 self._end(task, task.out_of_memory())
             else:
-                newest, history = self._running.popitem()
-                self._pages.release(history, newest.tokens)
+                self._release(newest := next(reversed(self._running)))
                 self._waiting.appendleft(newest)
                 crowded = True
         return shares
@@ -82,38 +82,74 @@ class Scheduler:
         if not self._waiting or len(self._running) == MOST_RUNNING:
             return False
         task = self._waiting.popleft()
-        self._running[task] = history = self._pages.resume(task.tokens[: task.next_output])
+        reusable = task.tokens[: task.next_output]
+        self._running[task] = history = self._pages.resume(
+            reusable, self._slots.lengths(reusable) if self._slots else None
+        )
+        turnings = (len(task.tokens) - back for back in _TURNINGS)
+        history.marks += [mark for mark in turnings if mark >= history.length + _WORTH_A_SNAPSHOT]
+        if self._slots:
+            history.slot = self._slots.start(task.tokens[: history.length])
         if task.cached is None:
             task.cached = history.length
         return True
 
     def _share(self, task: Task, room: int) -> _Share | None:
-        """None if there are not enough pages."""
+        """None if there is not enough memory."""
         history = self._running[task]
-        known = task.tokens[history.length : history.length + room]
-        end = history.length + len(known)
-        if not self._pages.reserve(history, end):
+        start = history.length
+        marks = sorted({mark for mark in history.marks if mark > start}) if self._slots else []
+        end = min(len(task.tokens), start + room, *(mark - 1 for mark in marks[1:]))  # a run has one snapshot
+        if (self._slots and history.slot is None) or not self._pages.reserve(history, end):
             return None
-        draft = []
-        if end == len(task.tokens):
-            draft = task.draft(min(room - len(known), _ROWS_WORTH_GUESSING // len(self._running) - 1))
+        mark, draft = marks[0] if marks and marks[0] <= end else None, []
+        if end == len(task.tokens) and not mark:
+            draft = task.draft(min(start + room - end, _ROWS_WORTH_GUESSING // len(self._running) - 1))
             draft = draft if self._pages.reserve(history, end + len(draft)) else []
-        outputs = max(end - task.next_output, 0) + len(draft)
-        run = Run(history.length, len(known) + len(draft), [page.number for page in history.pages], outputs)
-        return _Share(task, known, draft, run)
+        snapshot = None
+        if self._slots and (mark or draft):  # a wrong draft has to be taken back
+            history.spare_slot = self._slots.stock.take()
+            snapshot = None if history.spare_slot is None else Snapshot((mark or end) - start, history.spare_slot)
+            draft = draft if snapshot else []
+        rows, outputs = end - start + len(draft), max(end - task.next_output, 0) + len(draft)
+        pages, windows = [page.number for page in history.pages], (history.window_parts, history.first_window_page)
+        run = Run(start, rows, pages, outputs, *windows, history.slot or 0, snapshot)
+        return _Share(task, task.tokens[start:end], draft, run)
 
     def _deliver(self, share: _Share, logits: Logits) -> None:
-        task, end = share.task, share.run.position + len(share.known)
+        task, run, history = share.task, share.run, self._running[share.task]
         try:
             if len(logits):
                 task.consume(logits, share.draft)
         except Error as error:
             self._end(task, error)
             return
-        self._pages.advance(self._running[task], task.tokens, end + common_length(share.draft, task.tokens[end:]))
+        end = run.position + len(share.known)
+        right = common_length(share.draft, task.tokens[end:])
+        if self._slots and run.snapshot:
+            if not share.draft:
+                self._slots.keep(run.snapshot.slot, task.tokens[: run.position + run.snapshot.rows])
+            elif right == len(share.draft):
+                self._slots.free(run.snapshot.slot)
+            else:  # the tokens that were right are run again with the next
+                self._slots.free(history.slot)
+                history.slot, right = run.snapshot.slot, 0
+            history.spare_slot = None
+        self._pages.advance(history, task.tokens, end + right)
         if task.complete:
             self._end(task)
 
     def _end(self, task: Task, error: BaseException | None = None) -> None:
-        self._pages.release(self._running.pop(task), task.tokens)
+        self._release(task, in_step=error is not None)
         task.end(error)
+
+    def _release(self, task: Task, *, in_step: bool = False) -> None:
+        """In the middle of a step, its slot may have seen more tokens than its history says."""
+        history = self._running.pop(task)
+        if self._slots and history.slot is not None:
+            self._slots.free(history.spare_slot)
+            if in_step or history.length < _WORTH_A_SNAPSHOT:
+                self._slots.free(history.slot)
+            else:
+                self._slots.keep(history.slot, task.tokens[: history.length])
+        self._pages.release(history, task.tokens)

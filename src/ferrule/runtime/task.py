@@ -13,8 +13,8 @@ Logits = NDArray[np.float32]
 class Task:
     """Subclasses say what becomes of the logits. Only `cancel` and `wait` are for other threads."""
 
-    def __init__(self, tokens: list[int], next_output: int) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: list[int], next_output: int, second_text: int | None = None) -> None:
+        self.tokens, self.second_text = tokens, second_text  # where that starts, in a reranker's pair
         self.next_output = next_output  # the first position whose logits are still wanted
         self.cached: int | None = None  # how many tokens were found in the cache, once it has started
         self.cancelled = False
@@ -55,17 +55,17 @@ class Task:
 def check_finite(logits: Logits) -> None:
     if not np.isfinite(logits).all():
         raise Error(
-            "The model produced logits that are not finite. Its file is probably damaged or badly converted: "
+            "The model produced numbers that are not finite. Its file is probably damaged or badly converted: "
             "download or convert it again."
         )
 
 
 class Scoring(Task):
-    """Collects the logits of every position from `first` on."""
+    """Collects the model's result, `width` numbers, at every position from `first` on."""
 
-    def __init__(self, tokens: list[int], vocabulary: int, first: int = 0) -> None:
-        super().__init__(tokens, first)
-        self.logits = np.empty((len(tokens) - first, vocabulary), np.float32)
+    def __init__(self, tokens: list[int], width: int, first: int = 0, second_text: int | None = None) -> None:
+        super().__init__(tokens, first, second_text)
+        self.logits = np.empty((len(tokens) - first, width), np.float32)
         self._first = first
 
     def consume(self, logits: Logits, draft: list[int]) -> None:

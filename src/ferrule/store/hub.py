@@ -69,8 +69,8 @@ def _list(repository: str) -> list[str]:
     except _NETWORK_ERRORS:
         # Another program may have downloaded the checkpoint already.
         config = huggingface_hub.try_to_load_from_cache(repository, checkpoint.CONFIG, _cache_folder())
-        if isinstance(config, str) and any(Path(config).parent.glob("*.safetensors")):
-            return [path.name for path in Path(config).parent.iterdir()]
+        if isinstance(config, str) and any((folder := Path(config).parent).glob("*.safetensors")):
+            return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
         raise
 
 
@@ -87,8 +87,10 @@ def _download_checkpoint(repository: str, files: list[str]) -> list[Path]:
     if weights == [checkpoint.INDEX]:
         [index] = _download(repository, [checkpoint.INDEX], files)
         weights = [checkpoint.INDEX, *checkpoint.indexed_names(index)]
-    vocabulary = [name for name in VOCABULARY_FILES if name in files]
-    paths = _download(repository, [checkpoint.CONFIG, *vocabulary, *weights], files)
+    others = [name for name in (*VOCABULARY_FILES, checkpoint.MODULES) if name in files]
+    _download(repository, others, files)
+    others += [name for name in checkpoint.module_files(config.parent) if name in files]
+    paths = _download(repository, [checkpoint.CONFIG, *weights, *others], files)
     return [paths[0].parent, *paths]
 
 

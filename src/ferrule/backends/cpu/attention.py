@@ -17,7 +17,7 @@ from typing import NamedTuple
 from ferrule import jit
 from ferrule.formats.reals import REAL_TYPES, load_reals, narrow
 from ferrule.formats.tensor_types import TensorType
-from ferrule.graph.ops import PAGE_TOKENS
+from ferrule.graph.ops import PAGE_TOKENS, KeyValueCache, Store
 from ferrule.jit import Floats, Index, Longs, Pointer, Value, Variable, f32, i32
 
 SPAN = 4 * PAGE_TOKENS
@@ -38,6 +38,12 @@ class Geometry:
     type: TensorType
     window: int | None
     causal: bool
+    store: Store
+
+    @staticmethod
+    def of(cache: KeyValueCache, heads: int) -> Geometry:
+        sizes = cache.heads, heads // cache.heads, cache.key_width, cache.value_width
+        return Geometry(*sizes, cache.type, cache.window, cache.causal, cache.store)
 
     @property
     def mix_floats(self) -> int:
@@ -60,7 +66,8 @@ class Tile(NamedTuple):
     first_row: Value
     rows: Value
     position: Value
-    pages: Value  # the address of the sequence's page addresses, as if it had them all from page 0
+    pages: Value  # the address of the sequence's page addresses
+    window_pages: Value  # likewise, as if it had them all from page 0
     end: Value  # the position after the run's last row
 
 
@@ -80,7 +87,8 @@ class _Head:
 
     def keys(self, position: Value) -> Pointer:
         """Those of the page that holds this position."""
-        page = Pointer.at(self.tile.pages, jit.i64)[position // PAGE_TOKENS]
+        pages = self.tile.pages if self.shape.store is Store.PAGES else self.tile.window_pages
+        page = Pointer.at(pages, jit.i64)[position // PAGE_TOKENS]
         return Pointer.at(page + self.layer, REAL_TYPES[self.shape.type]) + self.index * self.shape.head_size
 
     def values(self, position: Value) -> Pointer:
@@ -95,15 +103,27 @@ class _Head:
         group = self.shape.group
         return ((self.tile.first_row + query // group) * self.shape.cache_heads + self.index) * group + query % group
 
+    def _position(self, query: Value) -> Value:
+        """Queries that only fill a register tile repeat the last one."""
+        return self.tile.position + jit.minimum(query // self.shape.group, self.tile.rows - 1)
+
     def seen(self, query: Value) -> Value:
-        """How many positions a query attends to. Queries that only fill a register tile repeat the last one."""
-        if not self.shape.causal:
-            return self.tile.end
-        return self.tile.position + jit.minimum(query // self.shape.group + 1, self.tile.rows)
+        """The position after the last that a query attends to."""
+        if self.shape.causal:
+            return self._position(query) + 1
+        return (
+            jit.minimum(self._position(query) + self.shape.window, self.tile.end)
+            if self.shape.window
+            else self.tile.end
+        )
 
     def forgotten(self, query: Value) -> Value:
-        """How many of them lie behind its window."""
-        return jit.maximum(self.seen(query) - self.shape.window, 0) if self.shape.window else jit.i64(0)
+        """How many positions lie behind its window."""
+        return jit.maximum(self._position(query) + 1 - self.shape.window, 0) if self.shape.window else jit.i64(0)
+
+    @property
+    def oldest_span(self) -> Value:
+        return self.forgotten(jit.i64(0)) & -SPAN
 
 
 @jit.kernel
@@ -201,10 +221,12 @@ def _channels(shape: Geometry) -> Iterator[tuple[Index, int]]:
     return jit.vectors(shape.value_width, jit.target().lanes)
 
 
-def _clear(total: Pointer, shape: Geometry) -> None:
+def _clear(total: Pointer, head: _Head, query: Value, sinks: Pointer | None) -> None:
+    shape = head.shape
     for channel, _ in _channels(shape):
         (total + channel).store(f32(0, jit.target().lanes))
-    total[shape.mix_floats], total[shape.mix_floats + 1] = _NO_SCORE, 0
+    start = (sinks[head.index * shape.group + query % shape.group], 1) if sinks else (_NO_SCORE, 0)
+    total[shape.mix_floats], total[shape.mix_floats + 1] = start
 
 
 def _merge(total: Pointer, partial: Pointer, shape: Geometry) -> None:
@@ -240,8 +262,10 @@ def attend(
     layer: Value,
     q: Floats,
     y: Floats,
+    sinks: Floats,
     *,
     shape: Geometry,
+    has_sinks: bool,
     scale: float,
     tall: int,
 ) -> None:
@@ -250,8 +274,8 @@ def attend(
     queries = _scaled_queries(head, q, scale, tall)
     totals, partials = jit.scratch(f32, (max(TILE_QUERIES, shape.group) + tall) * size), jit.scratch(f32, tall * size)
     with jit.loop(head.queries) as query:
-        _clear(totals + query * size, shape)
-    oldest, newest = head.forgotten(jit.i64(0)) & -SPAN, head.seen(head.queries)
+        _clear(totals + query * size, head, query, sinks if has_sinks else None)
+    oldest, newest = head.oldest_span, head.seen(head.queries)
     with jit.loop(newest, start=oldest, step=SPAN) as start, jit.loop(head.queries, step=tall) as first:
         with jit.when((head.seen(first + (tall - 1)) > start) & (head.forgotten(first) < start + SPAN)):
             _span(head, queries, first, start, partials, tall)
@@ -259,6 +283,11 @@ def attend(
                 _merge(totals + (first + query) * size, partials + query * size, shape)
     with jit.loop(head.queries) as query:
         _finish(totals + query * size, y + head.place(query) * shape.value_width, shape)
+
+
+def spans_seen(cache: KeyValueCache) -> int:
+    """The most that one query looks into."""
+    return jit.ceil_div((cache.window or 1 << 40) - 1, SPAN) + 1
 
 
 def partial_queries(shape: Geometry, tall: int) -> int:
@@ -281,7 +310,8 @@ def attend_span(
     tall: int,
 ) -> None:
     """For tiles of one row, which would otherwise leave threads idle: an item is one span of a cache head of a tile."""
-    head, start = _Head.of(item // spans, tiles, tile_count, layer, shape), item % spans * SPAN
+    head = _Head.of(item // spans, tiles, tile_count, layer, shape)
+    start = head.oldest_span + item % spans * SPAN
     with jit.when(head.tile.position >= start):
         queries = _scaled_queries(head, q, scale, tall)
         with jit.loop(shape.group, step=tall) as first:
@@ -297,14 +327,16 @@ def merge_spans(
     partials: Floats,
     y: Floats,
     spans: Value,
+    sinks: Floats,
     *,
     shape: Geometry,
+    has_sinks: bool,
     tall: int,
 ) -> None:
     head, total = _Head.of(item, tiles, tile_count, jit.i64(0), shape), jit.scratch(f32, shape.partial_floats)
     with jit.loop(shape.group) as query:
-        _clear(total, shape)
-        with jit.loop(head.tile.position // SPAN + 1) as span:
+        _clear(total, head, query, sinks if has_sinks else None)
+        with jit.loop((head.tile.position - head.oldest_span) // SPAN + 1) as span:
             index = (item * spans + span) * partial_queries(shape, tall) + query
             _merge(total, partials + index * shape.partial_floats, shape)
         _finish(total, y + head.place(query) * shape.value_width, shape)

@@ -7,8 +7,8 @@ from ferrule import jit
 from ferrule.graph.expression import Expression
 from ferrule.jit import Index, Pointer, Value, f32
 
-# An input is read from each row, read from one vector for all rows, or already computed by the kernel.
-Source = Literal["rows", "vector", "computed"]
+# An input is read from each row, is one vector for all rows, is one number for each row, or is already computed.
+Source = Literal["rows", "vector", "scalars", "computed"]
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,15 @@ class Elementwise:
             if source == "computed":
                 inputs.append(computed)
                 continue
-            start = Pointer.at(addresses[read], f32) + (row * width if source == "rows" else 0)
-            inputs.append((start + column).load(jit.target().lanes, count))
+            start, lanes = Pointer.at(addresses[read], f32), jit.target().lanes
+            if source == "scalars":
+                inputs.append(start[row].broadcast(lanes))
+            else:
+                inputs.append((start + (row * width if source == "rows" else 0) + column).load(lanes, count))
             read += 1
-        return self.expression.evaluate(inputs, {"exp": jit.exp, "sin": jit.sin, "maximum": jit.maximum})
+        return self.expression.evaluate(
+            inputs, {"exp": jit.exp, "log": jit.log, "sin": jit.sin, "maximum": jit.maximum}
+        )
 
 
 def finish(

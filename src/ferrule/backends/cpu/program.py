@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backends.cpu.attention import PAGE_SLACK, SPAN, TILE_QUERIES
-from ferrule.backends.cpu.lowering import Lowering
+from ferrule.backends.cpu.attention import PAGE_SLACK, SPAN, TILE_QUERIES, spans_seen
+from ferrule.backends.cpu.lowering.nodes import Lowering
 from ferrule.backends.cpu.matmul.panels import Panels
 from ferrule.backends.cpu.steps import Buffer, Frame, Sizes, Step, in_stages
 from ferrule.base.memory import allocate
@@ -17,7 +17,7 @@ from ferrule.graph.batch import Batch
 from ferrule.graph.fusion import merge_maps
 from ferrule.graph.memory import Lifetime, plan_memory
 from ferrule.graph.nodes import Graph, Inputs
-from ferrule.graph.ops import Axis
+from ferrule.graph.ops import Axis, Store
 from ferrule.jit import CACHE_LINE, Schedule, Target, ceil_div, shared_pool
 
 _SPARE_ROWS = 32  # rounded activations fill their last tile
@@ -55,11 +55,10 @@ class CpuProgram:
         matrices = [
             [each for step in stage for each in step.reads if not isinstance(each, Buffer)] for stage in self._stages
         ]
-        tables = [[node.op.weight] for node in graph.nodes if isinstance(node.op, ops.Gather)]
-        self._panels = Panels(matrices + tables, target, shared_pool(threads))
-        kept = self._panels.tables | self._lowered.vectors
+        self._panels = Panels(matrices, target, shared_pool(threads))
+        kept = self._panels.tables | self._lowered.arrays
         self._fixed = {place: array.ctypes.data for place, array in kept.items()}
-        self._given = [self._lowered.tiles, self._lowered.spans, *self._lowered.feeds]
+        self._given = [*self._lowered.tiles.values(), self._lowered.spans, *self._lowered.feeds]
         lives = self._lifetimes(self._stages)
         # Offsets are in bytes a row, so one plan serves every size of batch.
         self._plans = {
@@ -68,11 +67,10 @@ class CpuProgram:
         }
         self._arena = allocate(0)
         self._prepared: dict[Sizes, _Prepared] = {}
-        self._pages, self._slots = _Pieces(self._lowered.page_bytes + PAGE_SLACK), _Pieces(self._lowered.slot_bytes)
+        self._pieces = {store: _Pieces(self._lowered.piece_bytes[store] + PAGE_SLACK) for store in Store}
         self._fewest_heads = min((cache.heads for cache in graph.caches), default=1)
-        self._has_signals = any(isinstance(node.op, ops.SignalOp) for node in graph.nodes)
-        attentions = [node.op for node in graph.nodes if isinstance(node.op, ops.Attention)]
-        self._can_split = bool(attentions) and all(op.causal and not op.window for op in attentions)
+        self._has_spans = any(isinstance(node.op, ops.SignalOp | ops.DeltaRule) for node in graph.nodes)
+        self._most_spans = max((spans_seen(cache) for cache in graph.caches), default=0)
 
     def _lifetimes(self, stages: list[list[Step]]) -> dict[Buffer, Lifetime]:
         first, last = dict.fromkeys(self._given, -1), dict.fromkeys(self._given, -1)
@@ -89,45 +87,64 @@ class CpuProgram:
 
     def run(self, batch: Batch, inputs: Inputs) -> NDArray[np.float32]:
         self._graph.check(batch, inputs)
-        pages = np.array([self._pages[page].address for run in batch.runs for page in run.pages], np.int64)
-        tiles = self._tiles(batch, pages.ctypes.data)
-        sizes = self._sizes(batch, len(tiles))
-        schedule, views = self._prepare(sizes)
-        contents = [tiles, self._spans(batch), *(feed(batch, inputs) for feed in self._lowered.feeds.values())]
+        pages, tables = self._page_tables(batch)
+        tiles = [self._tiles(batch, tables, axis) for axis in Axis]
+        schedule, views = self._prepare(self._sizes(batch, *map(len, tiles)))
+        contents = [*tiles, self._spans(batch), *(feed(batch, inputs) for feed in self._lowered.feeds.values())]
         for buffer, content in zip(self._given, contents, strict=True):
             views[buffer][: content.nbytes] = content.ravel().view(np.uint8)
         shared_pool(self._threads).run(schedule)  # looked up each time, since a forked process needs its own
+        del pages  # the kernels have been reading it
         return views[self._lowered.result].view(np.float32).reshape(-1, *self._graph.result.shape).copy()
 
-    def copy_page(self, source: int, destination: int) -> None:
-        self._pages[destination].memory[:] = self._pages[source].memory
+    def copy(self, store: Store, source: int, destination: int) -> None:
+        if store in self._graph.piece_bytes:
+            self._pieces[store][destination].memory[:] = self._pieces[store][source].memory
+
+    def _page_tables(self, batch: Batch) -> tuple[NDArray[np.int64], list[int]]:
+        """The addresses of all pages. And for each run and each paged store, where that of page 0 would lie."""
+        addresses, starts = list[int](), []
+        for run in batch.runs:
+            for store in (Store.PAGES, Store.WINDOW_PAGES):
+                (first, numbers), pieces = run.pages_in(store), self._pieces[store]
+                starts.append(len(addresses) - first)
+                addresses += [pieces[number].address for number in numbers] if store in self._graph.piece_bytes else []
+        table = np.array(addresses, np.int64)
+        base = table.ctypes.data
+        return table, [base + 8 * start for start in starts]
 
     def _spans(self, batch: Batch) -> NDArray[np.int64]:
         """The table of `spans.Span`."""
-        if not self._has_signals:
+        if not self._has_spans:
             return np.zeros(0, np.int64)
-        spans = [
-            (start, run.rows, run.position, self._slots[run.slot].address, *(run.rows - run.padding).as_integer_ratio())
-            for start, run in zip(batch.starts, batch.runs, strict=True)
-        ]
+        slots, spans = self._pieces[Store.SLOTS], []
+        for start, run in zip(batch.starts, batch.runs, strict=True):
+            snapshot = (run.snapshot.rows, slots[run.snapshot.slot].address) if run.snapshot else (0, 0)
+            length = (run.rows - run.padding).as_integer_ratio()
+            spans.append((start, run.rows, run.position, slots[run.slot].address, *snapshot, *length))
         return np.array(spans, np.int64).repeat([run.rows for run in batch.runs], axis=0)
 
-    def _tiles(self, batch: Batch, pages: int) -> NDArray[np.int64]:
-        """The table of `attention.Tile`. `pages` is the address of all the runs' page addresses, end to end."""
-        height, tiles = max(TILE_QUERIES // self._lowered.largest_group, 1), []
-        for start, run in zip(batch.starts, batch.runs, strict=True):
-            end = run.position + run.rows
+    def _tiles(self, batch: Batch, tables: list[int], axis: Axis) -> NDArray[np.int64]:
+        """The table of `attention.Tile`."""
+        height, tiles, start = max(TILE_QUERIES // self._lowered.caches.largest_group, 1), [], 0
+        for run, pages, window_pages in zip(batch.runs, tables[::2], tables[1::2], strict=True):
+            end, rows = run.position + run.rows, run.length(axis)
             tiles += [
-                (start + i, min(run.rows - i, height), run.position + i, pages - 8 * run.first_page, end)
-                for i in range(0, run.rows, height)
+                (start + i, min(rows - i, height), end - rows + i, pages, window_pages, end)
+                for i in range(0, rows, height)
             ]
-            pages += 8 * len(run.pages)
+            start += rows
         return np.array(tiles, np.int64)
 
-    def _sizes(self, batch: Batch, tiles: int) -> Sizes:
-        rows, spans = batch.length(Axis.ROWS), max(run.position for run in batch.runs) // SPAN + 1
-        split = rows == len(batch.runs) and spans > 1 and rows * self._fewest_heads < _ITEMS_A_THREAD * self._threads
-        return Sizes(rows, batch.length(Axis.OUTPUTS), tiles, spans if split and self._can_split else 0)
+    def _sizes(self, batch: Batch, tiles: int, output_tiles: int) -> Sizes:
+        rows, runs, spans = (
+            batch.length(Axis.ROWS),
+            len(batch.runs),
+            max(run.position for run in batch.runs) // SPAN + 1,
+        )
+        split = rows == runs and spans > 1 and rows * self._fewest_heads < _ITEMS_A_THREAD * self._threads
+        spans = min(spans, self._most_spans) if split else 0
+        return Sizes(rows, batch.length(Axis.OUTPUTS), runs, tiles, output_tiles, spans)
 
     def _prepare(self, sizes: Sizes) -> _Prepared:
         prepared = self._prepared.pop(sizes, None) or self._schedule(sizes)

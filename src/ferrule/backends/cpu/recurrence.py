@@ -1,5 +1,7 @@
 """Recurrences, which run step by step inside one launch."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,7 @@ from ferrule.backends.cpu.matmul.method import Job, Method
 from ferrule.backends.cpu.spans import Span
 from ferrule.formats.tensor_types import TensorType
 from ferrule.graph.ops import Weight
-from ferrule.jit import Floats, Longs, Value, f32, i64, u8
+from ferrule.jit import Floats, Longs, Target, Value, Variable, f32, i64, u8
 
 LSTM_STATE_VECTORS = 3  # the cell, and the outputs of the last even step and the last odd one
 
@@ -74,3 +76,75 @@ def lstm(
     cell.store(memory, count)
     for out in (newer, y + step * width):
         (out + channel).store(_sigmoid(emit) * _tanh(memory), count)
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """A head's matrix is cut into *strips* of columns, which have nothing to do with each other."""
+
+    key_heads: int
+    key_width: int
+    heads: int
+    value_width: int
+    target: Target
+
+    @property
+    def vectors(self) -> int:
+        """Across a strip: enough to keep the multipliers busy, and few enough for the first-level cache."""
+        return min(jit.ceil_div(self.value_width, self.target.lanes), 4)
+
+    @property
+    def strips_a_head(self) -> int:
+        return jit.ceil_div(self.value_width, self.vectors * self.target.lanes)
+
+    @property
+    def strip_floats(self) -> int:
+        return self.key_width * self.vectors * self.target.lanes
+
+
+@jit.kernel
+def delta_rule(
+    item: Value,
+    spans: Longs,
+    starts: Longs,
+    runs: Value,
+    place: Value,
+    y: Floats,
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    decays: Floats,
+    rates: Floats,
+    *,
+    shape: DeltaShape,
+) -> None:
+    """An item takes one strip through all the rows of one run. `starts` has each run's first row."""
+    lanes, span, strip = shape.target.lanes, Span.of(spans, starts[item % runs]), item // runs
+    head, first_column = strip // shape.strips_a_head, strip % shape.strips_a_head * (shape.vectors * lanes)
+    state, offsets = span.state(place) + strip * shape.strip_floats, range(0, shape.vectors * lanes, lanes)
+    counts = [shape.value_width - first_column - offset for offset in offsets]
+    with jit.when(span.position.equals(0)), jit.loop(shape.strip_floats, step=lanes) as index:
+        (state + index).store(f32(0, lanes))
+    with jit.loop(span.rows) as step:
+        row = span.first_row + step
+        own, key_start = row * shape.heads + head, (row * shape.key_heads + head % shape.key_heads) * shape.key_width
+        decay, start = decays[own], own * shape.value_width + first_column
+        recalled, results = ([Variable(f32(0, lanes)) for _ in offsets] for _ in range(2))
+        with jit.loop(shape.key_width) as channel:
+            for offset, total in zip(offsets, recalled, strict=True):
+                old = (state + channel * offsets.stop + offset).load(lanes)
+                total.value = jit.fma(old, k[key_start + channel], total.value)
+        corrections = [
+            ((v + start + offset).load(lanes, count) - total.value * decay) * rates[own]
+            for offset, count, total in zip(offsets, counts, recalled, strict=True)
+        ]
+        with jit.loop(shape.key_width) as channel:
+            key, query = k[key_start + channel], q[key_start + channel]
+            for offset, correction, total in zip(offsets, corrections, results, strict=True):
+                cell = state + channel * offsets.stop + offset
+                cell.store(new := jit.fma(correction, key, cell.load(lanes) * decay))
+                total.value = jit.fma(new, query, total.value)
+        for offset, count, total in zip(offsets, counts, results, strict=True):
+            (y + start + offset).store(total.value, count)
+        with jit.when(span.snapshot_rows.equals(step + 1)):
+            jit.copy(span.snapshot(place) + strip * shape.strip_floats, state, shape.strip_floats)

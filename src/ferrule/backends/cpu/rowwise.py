@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ferrule import jit
 from ferrule.backends.cpu.elementwise import Elementwise
-from ferrule.jit import Floats, Longs, Rest, Value, Variable, f32, i32
+from ferrule.jit import Floats, Ints, Longs, Rest, Value, Variable, f32, i32, i64
 
 
 def rows_an_item(width: int) -> int:
@@ -27,10 +27,64 @@ def map_rows(item: Value, rows: Value, y: Floats, inputs: Rest, *, width: int, f
 
 @jit.kernel
 def select_rows(item: Value, rows: Value, y: Floats, x: Floats, chosen: Longs, *, width: int) -> None:
+    with _each_row(item, rows, width) as row:
+        jit.copy(y + row * width, x + chosen[row] * width, width)
+
+
+@jit.kernel
+def mean_rows(item: Value, rows: Value, y: Floats, x: Floats, ranges: Longs, *, width: int) -> None:
+    """`ranges` is [row of the result, the first row of `x` and then their number]."""
     lanes = jit.target().lanes
     with _each_row(item, rows, width) as row:
+        first, number = ranges[2 * row], ranges[2 * row + 1]
         for column, count in jit.vectors(width, lanes):
-            (y + row * width + column).store((x + chosen[row] * width + column).load(lanes, count), count)
+            total = Variable(f32(0, lanes))
+            with jit.loop(first + number, start=first) as source:
+                total.value += (x + source * width + column).load(lanes, count)
+            (y + row * width + column).store(total.value / number.to(f32), count)
+
+
+@jit.kernel
+def slice_rows(item: Value, rows: Value, y: Floats, x: Floats, start: Value, *, width: int, stride: int) -> None:
+    with _each_row(item, rows, width) as row:
+        jit.copy(y + row * width, x + row * stride + start, width)
+
+
+@jit.kernel
+def top_k(item: Value, rows: Value, y: Ints, x: Ints, *, width: int, experts: int) -> None:
+    """Scores are ordered as integers, so the ids are distinct and in range even among NaNs."""
+    lanes, taken = jit.target().lanes, -(1 << 31)
+    keys, places = jit.scratch(i32, experts + lanes), i32(list(range(lanes)))
+    with _each_row(item, rows, width) as row:
+        for start, count in jit.vectors(experts, lanes):
+            bits = (x + row * experts + start).load(lanes, count)
+            (keys + start).store(jit.select(places < count, jit.select(bits < 0, taken - bits, bits), taken))
+        with jit.loop(width) as rank:
+            best, place = Variable(i32(taken, lanes)), Variable(places)
+            with jit.loop(experts, step=lanes) as start:
+                loaded = (keys + start).load(lanes)
+                place.value = jit.select(loaded > best.value, places + start.to(i32), place.value)
+                best.value = jit.maximum(loaded, best.value)
+            greatest = best.value.equals(jit.fold(best.value, jit.maximum))
+            y[row * width + rank] = winner = jit.fold(jit.select(greatest, place.value, experts), jit.minimum)
+            keys[winner.to(i64)] = taken
+
+
+@jit.kernel
+def mix(
+    item: Value, rows: Value, y: Floats, x: Floats, scores: Floats, ids: Ints, *, width: int, experts: int, chosen: int
+) -> None:
+    lanes = jit.target().lanes
+    with _each_row(item, rows, width) as row:
+        own = [scores[row * experts + ids[row * chosen + rank].to(i64)] for rank in range(chosen)]
+        odds = [jit.exp(score - own[0]) for score in own]
+        inverse = 1 / sum(odds[1:], odds[0])
+        shares = [each * inverse for each in odds]
+        for column, count in jit.vectors(width, lanes):
+            total = f32(0, lanes)
+            for rank, share in enumerate(shares):
+                total = jit.fma((x + (row * chosen + rank) * width + column).load(lanes, count), share, total)
+            (y + row * width + column).store(total, count)
 
 
 @jit.kernel
@@ -87,5 +141,4 @@ def rope(
             else:
                 (out + pair).store(a, count)
                 (out + pair + pairs).store(b, count)
-        for column, count in jit.vectors(width // heads - 2 * pairs, lanes):
-            (out + 2 * pairs + column).store((source + 2 * pairs + column).load(lanes, count), count)
+        jit.copy(out + 2 * pairs, source + 2 * pairs, width // heads - 2 * pairs)

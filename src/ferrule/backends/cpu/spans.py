@@ -1,4 +1,4 @@
-"""What the kernels over signals know of the run that a row belongs to."""
+"""What the kernels with slot state know of the run that a row belongs to."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class Span(NamedTuple):
     rows: Value
     position: Value
     slot: Value  # its address
+    snapshot_rows: Value  # or 0
+    snapshot_slot: Value
     length_numerator: Value  # of the rows that are not padding
     length_denominator: Value
 
@@ -43,3 +45,6 @@ class Span(NamedTuple):
     def state(self, place: Value) -> Pointer:
         """`place` is where an op's state starts in a slot, in bytes."""
         return Pointer.at(self.slot + place, f32)
+
+    def snapshot(self, place: Value) -> Pointer:
+        return Pointer.at(self.snapshot_slot + place, f32)

@@ -19,12 +19,17 @@ class Sizes(NamedTuple):
 
     rows: int
     outputs: int
+    runs: int
     tiles: int  # of attention
+    output_tiles: int
     spans: int  # of the longest history, if each is an item of its own; else 0
 
     def length(self, axis: Axis | None) -> int:
         """The axis None is that of attention's partial results."""
         return self.rows * self.spans if axis is None else self.rows if axis is Axis.ROWS else self.outputs
+
+    def tile_count(self, axis: Axis | None) -> int:
+        return self.tiles if axis is Axis.ROWS else self.output_tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,9 @@ class Frame:
 
     def __getitem__(self, place: Buffer | Weight) -> int:
         return self.addresses[place]
+
+    def words(self, *arguments: Buffer | Weight | int) -> list[int]:
+        return [each if isinstance(each, int) else self.addresses[each] for each in arguments]
 
 
 @dataclass(frozen=True)

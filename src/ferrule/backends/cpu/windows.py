@@ -67,12 +67,12 @@ def locate(row: Value, spans: Longs, x: Floats, place: Value, table: Longs, *, s
 @jit.kernel
 def remember(row: Value, spans: Longs, x: Floats, place: Value, *, shape: Shape) -> None:
     """Each run's first row does the work. Steps only move to earlier places, so none is lost."""
-    span, lanes, kept, channels = Span.of(spans, row), jit.target().lanes, shape.window.history, shape.signal.channels
+    span, kept, channels = Span.of(spans, row), shape.window.history, shape.signal.channels
     steps = _Steps(span, x, place, shape)
-    with jit.when(row.equals(span.first_row)), jit.loop(kept) as step:
-        source = Pointer.at(steps.address(span.rows * shape.signal.steps - kept + step), f32)
-        for channel, count in jit.vectors(channels, lanes):
-            (steps.history + step * channels + channel).store((source + channel).load(lanes, count), count)
+    for rows, history in ((span.snapshot_rows, span.snapshot(place)), (span.rows, steps.history)):
+        with jit.when(row.equals(span.first_row) & (rows > 0)), jit.loop(kept) as step:
+            source = Pointer.at(steps.address(rows * shape.signal.steps - kept + step), f32)
+            jit.copy(history + step * channels, source, channels)
 
 
 @jit.kernel

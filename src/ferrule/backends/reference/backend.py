@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
+from fractions import Fraction
 from typing import Any, assert_never
 
 import numpy as np
@@ -13,7 +15,7 @@ from ferrule.formats.decode import dequantize
 from ferrule.graph import ops
 from ferrule.graph.batch import Batch, Run
 from ferrule.graph.nodes import Graph, Inputs, Tensor
-from ferrule.graph.ops import PAGE_TOKENS
+from ferrule.graph.ops import PAGE_TOKENS, Axis, Store
 from ferrule.graph.signals import surplus
 
 Array = NDArray[Any]
@@ -40,17 +42,11 @@ class ReferenceProgram:
             node.op for node in graph.nodes if isinstance(node.op, ops.Parameter | ops.Product | ops.Gather | ops.Lstm)
         )
         self._weights = {weight: dequantize(weight.raw(), weight.type) for weight in {op.weight for op in stored}}
-        self._slots: dict[tuple[int, Tensor], Array | None] = {}
-        # page -> cache -> [token, head, key then value]
-        self._pages: dict[int, dict[ops.KeyValueCache, Array]] = defaultdict(
-            lambda: {
-                cache: np.zeros((PAGE_TOKENS, cache.heads, cache.key_width + cache.value_width), cache.type.dtype)
-                for cache in graph.caches
-            }
-        )
+        # piece -> the cache or the node -> its state. A page of a cache is [token, head, key then value].
+        self._state: dict[tuple[Store, int], dict[Hashable, Array]] = defaultdict(dict)
 
-    def copy_page(self, source: int, destination: int) -> None:
-        self._pages[destination] = {cache: page.copy() for cache, page in self._pages[source].items()}
+    def copy(self, store: Store, source: int, destination: int) -> None:
+        self._state[store, destination] = {owner: state.copy() for owner, state in self._state[store, source].items()}
 
     def run(self, batch: Batch, inputs: Inputs) -> NDArray[np.float32]:
         self._graph.check(batch, inputs)
@@ -72,65 +68,116 @@ class ReferenceProgram:
                 return self._weights[op.weight][given[0]]
             case ops.Select():
                 return given[0][batch.output_rows]
+            case ops.Pool(first):
+                return np.stack([x[0] if first else x.mean(axis=0) for x in np.split(given[0], batch.starts[1:])])
+            case ops.Slice(start):
+                return given[0][..., start : start + node.shape[-1]]
             case ops.View():
                 return given[0].reshape(-1, *node.shape)
             case ops.Map():
-                return op.expression.evaluate(given, {"exp": np.exp, "sin": np.sin, "maximum": np.maximum})
+                return op.expression.evaluate(
+                    given, {"exp": np.exp, "log": np.log, "sin": np.sin, "maximum": np.maximum}
+                )
             case ops.MatMul():
                 return given[0] @ self._weights[op.weight].T
+            case ops.TopK():
+                return np.argsort(-given[0], kind="stable")[:, : node.size].astype(np.int32)
+            case ops.ExpertMatMul():
+                return _by_expert(given[0], given[1], self._weights[op.weight])
+            case ops.Mix():
+                y, scores, chosen = given
+                return np.einsum("rcw,rc->rw", y, _softmax(np.take_along_axis(scores, chosen, axis=1)))
             case ops.Norm():
                 x, gain = given
                 x = x - x.mean(axis=-1, keepdims=True) if op.centred else x
                 return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + op.epsilon) * gain
             case ops.Rope():
-                return _rope(op, given[0], batch.positions)
+                return _rope(op, given[0], batch.positions(node.axis or Axis.ROWS))
+            case ops.CacheWrite(cache):
+                self._write(cache, np.concatenate(given, axis=-1), batch)
+                return np.zeros(0)
             case ops.Attention():
-                return self._attention(op, given[0], np.concatenate(given[1:], axis=-1), batch)
-            case ops.Convolve() | ops.Filter() | ops.ClipNorm() | ops.Lstm():
-                parts = zip(np.split(given[0], batch.starts[1:]), batch.runs, strict=True)
-                return np.concatenate([self._signal(op, node, run, x, *given[1:]) for x, run in parts])
+                return self._attention(op, node.axis or Axis.ROWS, batch, given[0], *given[2:])
+            case ops.Convolve() | ops.Filter() | ops.ClipNorm() | ops.Lstm() | ops.DeltaRule():
+                starts = zip(batch.starts, batch.runs, strict=True)
+                return np.concatenate([self._in_order(op, node, run, start, given) for start, run in starts])
         assert_never(op)
 
-    def _signal(self, op: ops.SignalOp, node: Tensor, run: Run, rows: Array, *kernel: Array) -> Array:
-        x = rows.reshape(-1, rows.shape[-1])
-        real = math.ceil((run.rows - run.padding) * rows.shape[1]) + surplus(node.inputs[0])
-        state = self._slots.get((run.slot, node)) if run.position else None
-        match op:
-            case ops.ClipNorm():
-                y = signals.clip_norm(op, x, real)
-            case ops.Lstm():
-                y, state = signals.lstm(x, self._weights[op.weight], state)
-            case ops.Convolve():
-                windows, state = signals.windows(op.window, x, real, state)
-                y = windows.reshape(len(windows), -1) @ self._weights[op.weight].T
-            case ops.Filter():
-                windows, state = signals.windows(op.window, x, real, state)
-                y = np.einsum("stc,tpc->spc", windows, kernel[0].reshape(op.window.taps, -1, x.shape[1]))
-        self._slots[run.slot, node] = state
+    def _in_order(
+        self, op: ops.SignalOp | ops.DeltaRule, node: Tensor, run: Run, start: int, given: list[Array]
+    ) -> Array:
+        """One run of an op with slot state."""
+        state = self._state[Store.SLOTS, run.slot].get(node) if run.position else None
+        for rows, slot in filter(None, (run.snapshot, (run.rows, run.slot))):
+            own = [x[start : start + rows] if each.axis else x for x, each in zip(given, node.inputs, strict=True)]
+            y, after = self._advance(op, node, rows - run.padding, state, *own)
+            if after is not None:
+                self._state[Store.SLOTS, slot][node] = after
         return y.reshape(-1, *node.shape)
 
-    def _attention(self, op: ops.Attention, queries: Array, entries: Array, batch: Batch) -> Array:
-        cache, results = op.cache, []
+    def _advance(
+        self, op: ops.SignalOp | ops.DeltaRule, node: Tensor, rows: Fraction, state: Array | None, *given: Array
+    ) -> tuple[Array, Array | None]:
+        if isinstance(op, ops.DeltaRule):
+            return signals.delta_rule(state, *given)
+        x, real = (
+            given[0].reshape(-1, given[0].shape[-1]),
+            math.ceil(rows * given[0].shape[1]) + surplus(node.inputs[0]),
+        )
+        if isinstance(op, ops.ClipNorm):
+            return signals.clip_norm(op, x, real), None
+        if isinstance(op, ops.Lstm):
+            return signals.lstm(x, self._weights[op.weight], state)
+        windows, state = signals.windows(op.window, x, real, state)
+        if isinstance(op, ops.Convolve):
+            return windows.reshape(len(windows), -1) @ self._weights[op.weight].T, state
+        return np.einsum("stc,tpc->spc", windows, given[1].reshape(op.window.taps, -1, x.shape[1])), state
+
+    def _pages(self, cache: ops.KeyValueCache, run: Run) -> tuple[list[Array], Array]:
+        """A run's pages, and its rows' places in them."""
+        first, numbers = run.pages_in(cache.store)
+        blank = np.zeros((PAGE_TOKENS, cache.heads, cache.key_width + cache.value_width), cache.type.dtype)
+        pages = [self._state[cache.store, number].setdefault(cache, blank.copy()) for number in numbers]
+        return pages, np.arange(run.position, run.position + run.rows) - first * PAGE_TOKENS
+
+    def _write(self, cache: ops.KeyValueCache, entries: Array, batch: Batch) -> None:
         for start, run in zip(batch.starts, batch.runs, strict=True):
-            pages = [self._pages[page][cache] for page in run.pages]
-            positions = np.arange(run.position, run.position + run.rows) - run.first_page * PAGE_TOKENS
-            for position, entry in zip(positions, entries[start:], strict=False):
-                pages[position // PAGE_TOKENS][position % PAGE_TOKENS] = entry
-            history = np.concatenate(pages)[: positions[-1] + 1].astype(np.float32)
-            history = history.repeat(queries.shape[1] // cache.heads, axis=1).swapaxes(0, 1)  # [head, position, width]
+            pages, places = self._pages(cache, run)
+            for place, entry in zip(places, entries[start:], strict=False):
+                pages[place // PAGE_TOKENS][place % PAGE_TOKENS] = entry
+
+    def _attention(self, op: ops.Attention, axis: Axis, batch: Batch, q: Array, sinks: Array | None = None) -> Array:
+        cache, heads, results = op.cache, q.shape[1], []
+        for run, queries in zip(batch.runs, np.split(q, np.cumsum([r.length(axis) for r in batch.runs])), strict=False):
+            pages, places = self._pages(cache, run)
+            history = np.concatenate(pages)[: places[-1] + 1].astype(np.float32)
+            history = history.repeat(heads // cache.heads, axis=1).swapaxes(0, 1)  # [head, position, width]
             keys, values = np.split(history, [cache.key_width], axis=-1)
-            scores = queries[start : start + run.rows].swapaxes(0, 1) @ keys.swapaxes(1, 2) * np.float32(op.scale)
-            back = positions[:, None] - np.arange(keys.shape[1])
-            scores[:, (back < 0) & op.causal | (back >= (op.window or math.inf))] = -np.inf
-            shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-            results.append((shares / shares.sum(axis=-1, keepdims=True) @ values).swapaxes(0, 1))
+            scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * np.float32(op.scale)
+            back = places[run.rows - len(queries) :, None] - np.arange(keys.shape[1])
+            scores[:, (back < 0) & cache.causal | (abs(back) >= (cache.window or math.inf))] = -np.inf
+            sunk = np.broadcast_to(np.float32(-np.inf) if sinks is None else sinks, (1, len(queries), heads)).T
+            results.append((_softmax(np.concatenate([scores, sunk], axis=-1))[..., :-1] @ values).swapaxes(0, 1))
         return np.concatenate(results)
+
+
+def _softmax(scores: Array) -> Array:
+    shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return shares / shares.sum(axis=-1, keepdims=True)
+
+
+def _by_expert(x: Array, chosen: Array, weight: Array) -> Array:
+    x = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*chosen.shape, weight.shape[2]))
+    y = np.empty((*chosen.shape, weight.shape[1]), np.float32)
+    for expert in np.unique(chosen):
+        y[chosen == expert] = x[chosen == expert] @ weight[expert].T
+    return y
 
 
 def _rope(op: ops.Rope, x: Array, positions: Array) -> Array:
     pairs = np.arange(len(op.frequencies))
     first, second = (2 * pairs, 2 * pairs + 1) if op.interleaved else (pairs, pairs + len(pairs))
-    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * positions[:, None, None] * np.array(op.frequencies))
+    turned = (x[..., first] + 1j * x[..., second]) * op.turns(positions)[:, None]
     result = x.copy()
     result[..., first], result[..., second] = turned.real, turned.imag
     return result

@@ -39,3 +39,15 @@ def lstm(x: Array, weight: Array, state: Array | None) -> tuple[Array, Array]:
         cell = keep * cell + admit * np.tanh(gates[2])
         outputs.append(output := emit * np.tanh(cell))
     return np.stack(outputs), np.stack([output, cell])
+
+
+def delta_rule(state: Array | None, *given: Array) -> tuple[Array, Array]:
+    (heads, value_width), (key_heads, key_width) = given[2].shape[1:], given[1].shape[1:]
+    matrices = np.zeros((heads, key_width, value_width), np.float32) if state is None else state
+    key_head, outputs = np.arange(heads) % key_heads, []
+    for q, k, v, decay, rate in zip(*given, strict=True):
+        matrices = matrices * decay[:, None, None]
+        error = v - np.einsum("hk,hkv->hv", k[key_head], matrices)
+        matrices = matrices + np.einsum("hk,hv,h->hkv", k[key_head], error, rate)
+        outputs.append(np.einsum("hk,hkv->hv", q[key_head], matrices))
+    return np.stack(outputs), matrices

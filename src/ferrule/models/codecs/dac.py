@@ -7,7 +7,8 @@ from ferrule.layers import snake_net
 from ferrule.layers.chain import Chain, signal
 from ferrule.layers.codebooks import Quantizer, projected_codebooks
 from ferrule.layers.convolution import CENTRED, convolve
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, setting
 from ferrule.models.codec import CodecFamily, CodecModel
 from ferrule.models.codec_import import CODEBOOKS, Renames

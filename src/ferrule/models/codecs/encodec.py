@@ -9,7 +9,8 @@ from ferrule.layers import seanet
 from ferrule.layers.chain import Chain, Chunks, Link, Uncut, signal
 from ferrule.layers.codebooks import Quantizer, plain_codebooks
 from ferrule.layers.convolution import Padding
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.codec import CodecFamily, CodecModel
 from ferrule.models.codec_import import CODEBOOKS, SEANET, Renames

@@ -17,7 +17,8 @@ from ferrule.layers.codebooks import Quantizer, Space, plain_codebooks
 from ferrule.layers.codec_transformer import Attending, transformer
 from ferrule.layers.convolution import CAUSAL, Padding, convolve, upsample_depthwise
 from ferrule.layers.kernels import Derived, decoded
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.codec import CodecFamily, CodecModel
 from ferrule.models.codec_import import CODEBOOKS, SEANET, TRANSFORMER, Renames

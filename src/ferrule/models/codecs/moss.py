@@ -16,7 +16,8 @@ from ferrule.layers.basic import linear
 from ferrule.layers.chain import Link, OnHost, signal
 from ferrule.layers.codebooks import Quantizer, projected_codebooks
 from ferrule.layers.codec_transformer import Attending, transformer
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.codec import CodecFamily, CodecModel
 from ferrule.models.codec_import import CODEBOOKS, TRANSFORMER, Renames

@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 from ferrule.layers import seanet
-from ferrule.layers.basic import gelu, gelu_tanh, linear
+from ferrule.layers.activations import gelu, gelu_tanh
+from ferrule.layers.basic import linear
 from ferrule.layers.chain import signal
 from ferrule.layers.codec_transformer import Attending, transformer
 from ferrule.layers.convolution import stride_of
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.codec import CodecFamily, CodecModel
 from ferrule.models.codec_import import Renames

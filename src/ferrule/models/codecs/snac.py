@@ -14,7 +14,8 @@ from ferrule.layers.chain import Blocks, Chain, signal
 from ferrule.layers.codebooks import Quantizer, projected_codebooks
 from ferrule.layers.codec_transformer import Attending
 from ferrule.layers.convolution import CENTRED, convolve
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, setting, setting_list
 from ferrule.models.codec import CodecFamily, CodecModel
 from ferrule.models.codec_import import CODEBOOKS, Renames

@@ -6,13 +6,15 @@ from typing import Any
 from ferrule.graph import build
 from ferrule.graph.nodes import Tensor
 from ferrule.layers import seanet, vocos
-from ferrule.layers.basic import gelu, scaled
+from ferrule.layers.activations import gelu
+from ferrule.layers.basic import scaled
 from ferrule.layers.chain import Chain, signal
 from ferrule.layers.codebooks import Quantizer, plain_codebooks
 from ferrule.layers.codec_transformer import Attending, feed_forward
 from ferrule.layers.convolution import CENTRED, Padding, convolve, depthwise, group_norm
 from ferrule.layers.kernels import constant
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.codec import CodecFamily, CodecModel
 from ferrule.models.codec_import import CODEBOOKS, SEANET, TRANSFORMER, Renames

@@ -7,13 +7,15 @@ import numpy as np
 
 from ferrule.graph.nodes import Graph
 from ferrule.layers import vocos
-from ferrule.layers.basic import linear, rms_norm, silu
+from ferrule.layers.activations import silu
+from ferrule.layers.basic import linear, rms_norm
 from ferrule.layers.chain import signal
 from ferrule.layers.codebooks import Codebook, Quantizer, Space
 from ferrule.layers.codec_transformer import Attending, transformer
 from ferrule.layers.convolution import CENTRED, convolve
 from ferrule.layers.kernels import constant
-from ferrule.layers.weights import Settings, Weights
+from ferrule.layers.settings import Settings
+from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting, setting_list
 from ferrule.models.codec import CodecFamily, CodecModel
 from ferrule.models.codec_import import TRANSFORMER, Renames

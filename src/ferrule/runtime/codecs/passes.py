@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ferrule.backends.protocol import Backend
 from ferrule.graph.batch import Batch, Run
 from ferrule.graph.nodes import Graph
-from ferrule.graph.ops import PAGE_TOKENS
+from ferrule.graph.ops import PAGE_TOKENS, Store
 from ferrule.graph.signals import Needs
 from ferrule.layers.chain import SIGNAL
 from ferrule.runtime.devices import place
@@ -45,7 +45,7 @@ class Passes:
         fitting = _TENSOR_FLOATS // max(node.size for node in graph.nodes if node.axis)
         margins = 0 if self.needs.causal or self.needs.margin == math.inf else _MARGINS_A_PASS * int(self.needs.margin)
         self.rows_a_pass = max(
-            min(fitting, _MOST_ATTENDING_ROWS if graph.reach else _MOST_ROWS), margins, self.needs.opening
+            min(fitting, _MOST_ATTENDING_ROWS if graph.caches else _MOST_ROWS), margins, self.needs.opening
         )
 
     def run(self, pieces: Sequence[Piece]) -> list[Signal]:
@@ -98,19 +98,16 @@ class Passes:
         ]
 
     def _runs(self, pieces: list[Piece]) -> Iterator[Run]:
-        reach, used = self._graph.reach, 0
+        window, used = self._graph.window, 0
+        ring = math.ceil((window + self.rows_a_pass) / PAGE_TOKENS) + 1
         for index, piece in enumerate(pieces):
             rows = self._rows(piece)
             position, slot = (piece.position, piece.slot) if self.needs.causal else (0, index)
-            first, stop = int(max(position + 1 - reach, 0)) // PAGE_TOKENS, -(-(position + rows) // PAGE_TOKENS)
-            if not reach:
-                pages = []
-            elif self.needs.causal:
-                ring = math.ceil((reach + self.rows_a_pass) / PAGE_TOKENS) + 1
-                pages = [slot * ring + page % ring for page in range(first, stop)]
-            else:
-                pages, used = list(range(used, used + stop)), used + stop
-            yield Run(position, rows, pages, 0, first, slot, rows - Fraction(len(piece.signal), self.row_size))
+            first, stop = max(position + 1 - window, 0) // PAGE_TOKENS, -(-(position + rows) // PAGE_TOKENS)
+            pages = range(used, used := used + stop) if Store.PAGES in self._graph.piece_bytes else ()
+            recent = [slot * ring + page % ring for page in range(first, stop)] if window else ()
+            padding = rows - Fraction(len(piece.signal), self.row_size)
+            yield Run(position, rows, pages, 0, recent, first, slot, padding=padding)
 
 
 def joined(signals: Sequence[Signal]) -> Signal:

@@ -46,31 +46,37 @@ class Panels:
             self._fill(weight)
 
     def _panel_bytes(self, weight: Weight) -> int:
-        size = weight.shape[1] // weight.type.block_size * panel_block_bytes(weight.type, self._target.lanes)
+        size = weight.shape[-1] // weight.type.block_size * panel_block_bytes(weight.type, self._target.lanes)
         return ceil_div(size, CACHE_LINE) * CACHE_LINE
 
     def _owners(self, stage: Sequence[Weight]) -> dict[Weight, NDArray[np.int64]]:
         """For each panel of matrices that are multiplied in one stage, the thread whose share it is."""
-        items, first = {}, 0
+        items, experts, first = {}, {}, 0
         for weight in stage:
+            starts = np.arange(0, weight.shape[-2], panel_rows(weight.type, self._target.lanes))
+            if len(weight.shape) == 3:  # any thread may get any expert, so they come last
+                experts[weight] = np.full(weight.shape[0] * len(starts), self._pool.threads)
+                continue
             method = choose_method(weight.type, self._target, 1, weight.shape[0], round_activations=True)
             split = split_work(method, 1, *weight.shape, self._pool.threads)
-            starts = np.arange(0, weight.shape[0], panel_rows(weight.type, self._target.lanes))
             items[weight] = first + starts // split.item_columns
             first += split.items
-        return {weight: item * self._pool.threads // first for weight, item in items.items()}
+        return {weight: item * self._pool.threads // first for weight, item in items.items()} | experts
 
     def _fill(self, weight: Weight) -> None:
-        kind, (rows, depth), raw = weight.type, weight.shape, weight.raw()
-        assert raw.flags.c_contiguous and raw.shape == (rows, kind.row_bytes(depth))
+        kind, (rows, depth), raw = weight.type, weight.shape[-2:], weight.raw()
+        assert raw.shape == (*weight.shape[:-1], kind.row_bytes(depth))
         if kind.quantized:
             kernel = repack_blocks.address(self._target, kind=kind)
         else:
             kernel = repack_reals.address(self._target, kind=kind, depth=depth)
         height = panel_rows(kind, self._target.lanes)
-        step = ceil_div(_FILL_BYTES, height * raw.shape[1]) * height
-        for start in range(0, rows, step):
-            part, table = raw[start : start + step], self.tables[weight][start // height :]
-            arguments = [part.ctypes.data, table.ctypes.data, len(part), depth // kind.block_size]
-            self._pool.launch(kernel, arguments, ceil_div(len(part), height))
-            weight.release()
+        step, table = ceil_div(_FILL_BYTES, height * raw.shape[-1]) * height, self.tables[weight]
+        as_one = raw.ndim == 2 or (rows % height == 0 and raw.flags.c_contiguous)  # each expert starts a panel
+        for matrix in [raw.reshape(-1, raw.shape[-1])] if as_one else raw:
+            for start in range(0, len(matrix), step):
+                part = np.ascontiguousarray(matrix[start : start + step])
+                arguments = [part.ctypes.data, table.ctypes.data, len(part), depth // kind.block_size]
+                self._pool.launch(kernel, arguments, panels := ceil_div(len(part), height))
+                table = table[panels:]
+                weight.release()

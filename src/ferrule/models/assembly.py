@@ -1,0 +1,51 @@
+"""A language model's whole graph: its family's layers, and the head that its use calls for."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ferrule.graph.nodes import Graph
+from ferrule.layers import pooling as heads
+from ferrule.layers.adapters import Adapters
+from ferrule.layers.pooling import Pooling
+from ferrule.layers.settings import ModelSettings, Settings
+from ferrule.layers.vocabulary import logits
+from ferrule.layers.weights import ModelFile, Weights
+from ferrule.models.family import LanguageFamily
+from ferrule.models.registry import family_for_file
+
+LONGEST_CONTEXT = 1 << 24
+Use = Literal["generate", "embed", "rerank"]
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    graph: Graph
+    use: Use
+
+
+def model_settings(file: ModelFile, vocabulary: int, context: int | None = None) -> ModelSettings:
+    """By default, the context is the one that the model was trained for."""
+    prefix = file.value("general.architecture", str)
+    context = context or min(Settings(file, prefix).count("context_length", most=1 << 32), LONGEST_CONTEXT)
+    return ModelSettings(file, prefix, vocabulary, context)
+
+
+def language_model(
+    settings: ModelSettings, pooling: Pooling | None = None, adapters: Adapters | None = None
+) -> LanguageModel:
+    """With every tensor of the file checked and used. `pooling` overrides what the file says."""
+    file = settings.file
+    family, weights = family_for_file(file, LanguageFamily), Weights(file, True, adapters or Adapters())
+    if any(key.startswith("prism.hadamard.") for key in file.metadata):
+        raise settings.refuse("its weights expect rotated activations (prism.hadamard), which is not supported")
+    x = family.forward(settings, weights)
+    pooling = pooling or heads.stated_pooling(settings, weights, x)
+    if pooling is Pooling.NONE:
+        model = LanguageModel(Graph(logits(settings, weights, x)), "generate")
+    elif pooling is Pooling.RANK:
+        model = LanguageModel(Graph(heads.score(settings, weights, x)), "rerank")
+    else:
+        model = LanguageModel(Graph(heads.embedding(weights, x, pooling)), "embed")
+    weights.ignore("v.", "a.", "mm.", *(("output.", "cls.") if pooling else ()))  # images, sound, and other heads
+    weights.check_all_used()
+    return model
