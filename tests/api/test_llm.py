@@ -180,3 +180,15 @@ def test_folders_with_spaces_and_other_letters(small_model, tmp_path, monkeypatc
 def test_mistakes_are_named(llm, call, message):
     with pytest.raises(ferrule.Error, match=message):
         call(llm)
+
+
+def test_closing_gives_the_weights_back_at_once(small_model):
+    llm = ferrule.LLM(small_model)
+    llm.generate("abc", 3)
+    program = weakref.ref(llm._engine._scheduler._program)
+    gc.disable()
+    try:
+        llm.close()
+        assert program() is None
+    finally:
+        gc.enable()

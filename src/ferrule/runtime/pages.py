@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from ferrule.graph.ops import PAGE_TOKENS, Store
 from ferrule.runtime.stock import Allowance, Stock
@@ -57,8 +58,9 @@ class PagePool:
     def __init__(
         self, pages: Allowance, copy: Callable[[Store, int, int], None], window: int = 0, parts: Allowance | None = None
     ) -> None:
+        self.window_parts = Stock(parts or pages, _take_window_part)
         # A child always goes idle before its parent, so it is evicted first.
-        self.pages, self.window_parts = Stock(pages, self._evict), Stock(parts or pages, _take_window_part)
+        self.pages = Stock[Page](pages, partial(_evict, self.window_parts))
         self._copy, self._window, self._root = copy, window, Page(-1)
 
     def could_hold(self, tokens: int) -> bool:
@@ -106,7 +108,7 @@ class PagePool:
     def _own_last_page(self, history: History) -> bool:
         source = history.pages[-1]
         if history.length % PAGE_TOKENS == len(source.tokens):  # an unfinished page, of which nothing would be lost
-            self._detach(source)
+            _detach(source)
             return True
         if not (page := self._new_page()):
             return False
@@ -184,18 +186,6 @@ class PagePool:
         elif page.window_users == 0:
             self.window_parts.blank.append(_take_window_part(page))
 
-    def _detach(self, page: Page) -> None:
-        assert page.parent and not page.children
-        del page.parent.children[page.tokens]
-        page.parent, page.tokens = None, ()
-
-    def _evict(self, page: Page) -> int:
-        self._detach(page)
-        if page.window_part is not None:
-            del self.window_parts.idle[page]
-            self.window_parts.blank.append(_take_window_part(page))
-        return page.number
-
     def _new_page(self) -> Page | None:
         if (number := self.pages.take()) is None:
             return None
@@ -205,6 +195,20 @@ class PagePool:
             self.pages.blank.append(number)
             return None
         return Page(number, window_part=part, window_users=1)
+
+
+def _detach(page: Page) -> None:
+    assert page.parent and not page.children
+    del page.parent.children[page.tokens]
+    page.parent, page.tokens = None, ()
+
+
+def _evict(window_parts: Stock[Page], page: Page) -> int:
+    _detach(page)
+    if page.window_part is not None:
+        del window_parts.idle[page]
+        window_parts.blank.append(_take_window_part(page))
+    return page.number
 
 
 def _take_window_part(page: Page) -> int:

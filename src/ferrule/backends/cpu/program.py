@@ -56,8 +56,9 @@ class CpuProgram:
             [each for step in stage for each in step.reads if not isinstance(each, Buffer)] for stage in self._stages
         ]
         self._panels = Panels(matrices, target, shared_pool(threads))
-        kept = self._panels.tables | self._lowered.arrays
-        self._fixed = {place: array.ctypes.data for place, array in kept.items()}
+        # Steps refer to their lowering in a cycle, so the arrays move here, where they go as soon as the program does.
+        self._arrays, self._lowered.arrays = self._panels.tables | self._lowered.arrays, {}
+        self._fixed = {place: array.ctypes.data for place, array in self._arrays.items()}
         self._given = [*self._lowered.tiles.values(), self._lowered.spans, *self._lowered.feeds]
         lives = self._lifetimes(self._stages)
         # Offsets are in bytes a row, so one plan serves every size of batch.
