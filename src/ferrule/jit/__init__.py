@@ -2,7 +2,7 @@
 
 from ferrule.jit import tiles
 from ferrule.jit.compiler import Kernel, kernel
-from ferrule.jit.control import Variable, copy, loop, repeat_while, vectors, when
+from ferrule.jit.control import Variable, copy, keep_order, loop, repeat_while, vectors, when
 from ferrule.jit.functions import (
     ceil_div,
     clamp,
@@ -59,6 +59,7 @@ __all__ = [
     "i16",
     "i32",
     "i64",
+    "keep_order",
     "kernel",
     "lane_sum",
     "log",

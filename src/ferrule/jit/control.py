@@ -66,6 +66,11 @@ def vectors(width: int, lanes: int) -> Iterator[tuple[Index, int]]:
         yield whole, width - whole
 
 
+def keep_order() -> None:
+    """The compiler moves no access to memory across this point. It costs no instruction."""
+    builder().fence("seq_cst", "singlethread")
+
+
 def copy(destination: Pointer, source: Pointer, count: int) -> None:
     lanes = target().lanes
     for start, used in vectors(count, lanes):

@@ -39,6 +39,7 @@ class Target:
     lanes = 4  # of 32 bits
     registers = 16
     has_tiles = False
+    pages_at_once = 1  # that a thread should stream from
 
     def __repr__(self) -> str:
         return self.name
@@ -204,6 +205,7 @@ class Amx(Avx512):
     name = "amx"
     features: tuple[str, ...] = (*Avx512.features, "amx-tile", "amx-int8")
     has_tiles = True
+    pages_at_once = 8
 
 
 TARGETS = {target.name: target for target in (Amx(), Avx512(), Avx2Vnni(), Avx2(), Target())}  # best first

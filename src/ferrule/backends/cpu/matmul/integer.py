@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -148,18 +149,18 @@ class IntegerStream(IntegerMethod):
     def multiply(self, job: Job) -> None:
         total, stream = Variable(f32(0, self.target.lanes)), Stream(job.panel(0))
 
-        def fetch(start: Pointer, ends: Iterator[int]) -> None:
-            stream.reach(start + next(ends))  # a little at each sub-block: a burst would stall the arithmetic
+        def fetch(start: Pointer, parts: Iterator[tuple[int, int]]) -> None:
+            stream.read(start, *next(parts))  # a little at each sub-block: a burst would stall the arithmetic
 
         with jit.loop(job.depth // self.kind.block_size) as block:
             start = job.panel(0) + block * self.block_bytes
             groups = self.packed_groups(start)
             sub_blocks = range(self.scheme.sub_blocks)
-            ends = iter(np.linspace(0, self.block_bytes, len(groups) * len(sub_blocks) + 1, dtype=int)[1:].tolist())
+            parts = pairwise(np.linspace(0, self.block_bytes, len(groups) * len(sub_blocks) + 1, dtype=int).tolist())
             for index, group in enumerate(groups):
                 record = self.rounded.record(job.x, job.first_row, block * len(groups) + index, job.depth)
                 rows = [RoundedRow(self.rounded, record, 0)]
-                _add_group(self.scheme, [group], rows, [[total]], sub_blocks.__iter__, partial(fetch, start, ends))
+                _add_group(self.scheme, [group], rows, [[total]], sub_blocks.__iter__, partial(fetch, start, parts))
         job.sums.store(total.value)
 
 

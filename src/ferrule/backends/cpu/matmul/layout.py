@@ -53,10 +53,17 @@ class BlockLayout:
         self._add_end_to_end([leaf for leaf in weight.leaves if leaf.run > 1 and leaf not in floats])
         for leaf in floats:
             self._add_end_to_end([leaf])
+        self._order_slots()
 
     def _add_slot(self, sources: Indices) -> None:
-        self.slots.append(Slot(self.size, sources))
-        self.size += len(sources) // 8
+        self.slots.append(Slot(0, sources))
+
+    def _order_slots(self) -> None:
+        """By the first weight that needs each, so that a kernel reads its memory straight through."""
+        uses = sorted((first, piece.slot) for (_, first), pieces in self.pieces.items() for piece in pieces)
+        for index in dict.fromkeys(slot for _, slot in uses):
+            self.slots[index] = Slot(self.size, self.slots[index].sources)
+            self.size += len(self.slots[index].sources) // 8
 
     def _add_planes(self, leaf: Bits) -> None:
         # Ternary digits share their bytes, so a quad of bytes can come up more than once.

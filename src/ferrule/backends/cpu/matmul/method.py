@@ -12,7 +12,7 @@ from ferrule.backends.cpu.matmul.rounding import RoundedLayout
 from ferrule.formats.tensor_types import TensorType
 from ferrule.jit import CACHE_LINE, Index, Pointer, Target, Value, Variable, i64, u8
 
-_STREAMS, _PAGE = 8, 4096
+_AHEAD, _PAGE = 8192, 4096  # bytes
 
 
 @dataclass(frozen=True)
@@ -94,21 +94,28 @@ class NextPanels:
 
 
 class Stream:
-    """Prefetching for memory that is read from end to end.
+    """Prefetching for memory that is read from end to end: each line, a fixed distance ahead.
 
-    Memory delivers much more to a core that reads several pages at once. So while one window of pages is read in
-    order, the next is fetched crosswise: the first line of each page, then the second, and so on.
+    Some memory delivers much more to a core that reads several pages at once. There, while one window of pages is read
+    in order, the next is fetched crosswise: the first line of each page, then the second, and so on.
     """
 
     def __init__(self, start: Pointer) -> None:
-        self._turn = _STREAMS * CACHE_LINE
+        self._pages = jit.target().pages_at_once
+        self._turn = self._pages * CACHE_LINE
         self._reached = Variable((start.address + (self._turn - 1)) & -self._turn)
 
-    def reach(self, place: Pointer) -> None:
-        window = _STREAMS * _PAGE
-        with jit.repeat_while(lambda: self._reached.value < place.address):
+    def read(self, block: Pointer, start: int, stop: int) -> None:
+        """These bytes of a block are read next."""
+        if self._pages == 1:
+            for line in range(jit.ceil_div(start, CACHE_LINE), jit.ceil_div(stop, CACHE_LINE)):
+                (block + (line * CACHE_LINE + _AHEAD)).prefetch()
+            jit.keep_order()  # left alone, it gathers a block's prefetches into one burst, which stalls
+            return
+        window = self._pages * _PAGE
+        with jit.repeat_while(lambda: self._reached.value < (block + stop).address):
             reached = self._reached.value
-            line = Pointer.at((reached & -window) + reached % window // _STREAMS, u8)
-            for page in range(_STREAMS):
-                (line + (window + page * _PAGE)).prefetch(level=2)
+            first = Pointer.at((reached & -window) + reached % window // self._pages, u8)
+            for page in range(self._pages):
+                (first + (window + page * _PAGE)).prefetch(level=2)
             self._reached.value += self._turn

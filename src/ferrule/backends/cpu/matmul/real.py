@@ -39,7 +39,7 @@ class RealStream(Method):
         with jit.loop(job.depth // size) as block:
             starts = [job.panel(panel) + block * self.block_bytes for panel in range(self.panels)]
             for stream, start in zip(streams, starts, strict=True):
-                stream.reach(start + self.block_bytes)
+                stream.read(start, 0, self.block_bytes)
             for column, weights in enumerate(self._columns(starts)):
                 for vector, total in zip(weights, sums, strict=True):
                     total.value = jit.fma(vector, x[block * size + column], total.value)
