@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from ceiling import bytes_a_second, bytes_a_token
 from peer import arguments, print_header, print_row, run
 
 import ferrule
@@ -36,10 +37,12 @@ def summary(rates):
     return f"{statistics.median(rates):,.1f} ({min(rates):,.1f} to {max(rates):,.1f})"
 
 
-print_header("Model", "Work", "Ferrule", "llama.cpp", "Its setting", "Ratio")
+print_header("Model", "Work", "Ferrule", "llama.cpp", "Its setting", "Ratio", "Of the read ceiling")
 for model in args.models:
     settings = [(args.peer, 0), *((folder, 1) for folder in (args.peer, *args.other_peer))]
     work, ours, theirs = Workload(depth=args.depth), [], defaultdict(list)
+    with ferrule.gguf.open(model) as file:
+        size, shares = bytes_a_token(file), []
     with ferrule.LLM(model, threads=args.threads) as llm:
         for _ in range(args.rounds):
             for setting in list(settings):
@@ -50,9 +53,13 @@ for model in args.models:
                     settings.remove(setting)
             work.prompt_rate(llm, args.prompt), work.generation_rate(llm, 1)  # llama-bench warms up the same way
             ours.append([work.prompt_rate(llm, args.prompt), work.generation_rate(llm, args.generate)])
+            shares.append(ours[-1][1] * size / bytes_a_second(args.threads))
     for index, name in enumerate((f"{args.prompt}-token prompt", "generation")):
         mine = [rates[index] for rates in ours]
         candidates = {setting: [rates[index] for rates in theirs[setting]] for setting in settings}
         (folder, repack), best = max(candidates.items(), key=lambda pair: statistics.median(pair[1]))
         ratio = statistics.median(mine) / statistics.median(best)
-        print_row(model.stem, name, summary(mine), summary(best), f"{folder.name}, repack {repack}", f"{ratio:.2f}")
+        share = f"{statistics.median(shares):.0%}" if index else ""
+        print_row(
+            model.stem, name, summary(mine), summary(best), f"{folder.name}, repack {repack}", f"{ratio:.2f}", share
+        )

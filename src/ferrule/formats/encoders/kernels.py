@@ -111,5 +111,5 @@ def encode_blocks(
 
         rounder = grid_rounder(code) or ScalarRounder(levels_of(code, effort.code_limit), bool(format.weight.offset))
         packer = Packer(format)
-        _report(faults, TOO_LARGE, Search(format, rounder, effort, values, emphasis).encode(packer))
+        _report(faults, TOO_LARGE, Search(format, rounder, effort, values, emphasis).encode(packer, has_importance))
         _store_blocks(packer.words(), out + first * format.size, format.size, jit.minimum(stop - first, lanes))

@@ -34,6 +34,9 @@ class Effort:
     rounds: int = 1  # of choosing sub-scales and refitting the block's scale
     code_limit: int | None = None
     stress: float = 0.5  # how much more a weight of the usual size counts than a zero
+    # Least squares shrinks a matrix by about its relative error, and that compounds through a model. Where importance
+    # was measured, `stress` does less against it, and the scales are multiplied by this.
+    gain: float = 1.0
 
 
 class Best:
@@ -64,7 +67,7 @@ class Search:
         self._subscales = levels_of(weight.subscale) if weight.subscale.leaves else None
         self._suboffsets = levels_of(weight.suboffset) if weight.suboffset.leaves else None
 
-    def encode(self, packer: Packer) -> Value:
+    def encode(self, packer: Packer, measured: Value) -> Value:
         """Fill `packer`, and tell for each block whether its scales fit their type."""
         if isinstance(self._weight.scale, Lookup):
             return self._with_listed_scales(levels_of(self._weight.scale), packer)
@@ -74,6 +77,9 @@ class Search:
             whole = SubBlock(self._x, self._importance, 0, self._size)
             line = self._stored(self._ideal(whole))
             self._rounder.round(whole, line, packer)
+        if self._effort.gain != 1:
+            gain = jit.select(measured > 0, f32(self._effort.gain), 1)
+            line = self._stored(Line(line.scale * gain, line.offset * gain))
         packer.put(self._weight.scale, 0, line.scale)
         if self._weight.offset:
             packer.put(self._weight.offset, 0, line.offset)
