@@ -37,7 +37,8 @@ def adapted(model, folder, **settings):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        *((name, {}) for name in ("mistral", "phi3", "qwen35", "gemma4 with shared caches")),
+        *((name, {}) for name in ("mistral", "phi3", "qwen35", "gemma4 with shared caches", "gemma4 with experts")),
+        ("qwen35moe", {"target_modules": ["shared_expert_gate", "out_proj", "in_proj_a"]}),
         ("gpt2", {"fan_in_fan_out": True}),
         ("qwen2", {"target_modules": ["embed_tokens", "q_proj"]}),
         (

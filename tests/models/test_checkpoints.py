@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
-from support.families import GENERATIVE, SIZES, generative, randomize, seeded
+from support.families import EXPERTS, GENERATIVE, MIXED_WINDOWS, SIZES, generative, randomize, seeded
 from support.models import PROSE, decibels, expected_logits, mean_kl, random_ids
 from support.peer import converted_by_llama_cpp
 from support.samples import noise
@@ -40,6 +40,7 @@ def test_real_gpt2():
         ("qwen3_5", GENERATIVE["qwen35"], QWEN_TOWER),
         ("qwen3_5_moe", GENERATIVE["qwen35moe"], QWEN_TOWER),
         ("qwen2_5_vl", ("qwen2_5_vl_text", SECTIONS), QWEN_TOWER),
+        ("qwen3_vl_moe", ("qwen3_vl_moe_text", SECTIONS | EXPERTS | {"head_dim": 16}), QWEN_TOWER),
         ("qwen3_vl", ("qwen3_vl_text", SECTIONS | {"head_dim": 16}), QWEN_TOWER),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -50,9 +51,13 @@ def test_a_multimodal_checkpoint_runs_as_its_text_model(tmp_path, outer, text, t
     config = transformers.AutoConfig.for_model(outer, text_config=text_config, vision_config=dict(tower))
     model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(tmp_path)
+    if outer == "qwen3_vl_moe":  # as it was published
+        tensors = load_file(tmp_path / "model.safetensors")
+        turned = {name: x.swapaxes(1, 2).copy() for name, x in tensors.items() if ".experts." in name}
+        save_file(tensors | turned, tmp_path / "model.safetensors")
     expected = expected_logits(model, IDS)
     assert decibels(expected, ferrule.LLM(f"{tmp_path}:F32").logits(IDS)) > 90
-    if outer.endswith("_vl"):  # llama.cpp gives these architectures of their own
+    if "_vl" in outer:  # llama.cpp gives these architectures of their own
         assert decibels(expected, ferrule.LLM(converted_by_llama_cpp(tmp_path, tmp_path / "m.gguf")).logits(IDS)) > 90
 
 
@@ -94,6 +99,24 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
     assert decibels(expected, ferrule.LLM(theirs, "reference").logits(IDS)) > 90
 
 
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("ministral", MIXED_WINDOWS | {"head_dim": 16}),
+        ("gemma4_unified_text", MIXED_WINDOWS | {"head_dim": 16, "global_head_dim": 32}),
+    ],
+)
+def test_other_names_for_a_family(tmp_path, model_type, settings):
+    expected = expected_logits(seeded(tmp_path, model_type, settings), IDS)
+    assert decibels(expected, ferrule.LLM(f"{tmp_path}:F32").logits(IDS)) > 90
+
+
+def test_suppressed_tokens_are_never_sampled(tmp_path):
+    seeded(tmp_path, "llama", {})
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": list(range(250))}))
+    assert min(ferrule.LLM(tmp_path).generate([1], 50, temperature=2, seed=0, ignore_eos=True).tokens) >= 250
+
+
 def test_an_old_config_that_leans_on_its_defaults(tmp_path):
     old = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 300.0, "sliding_window": 70}
     seeded(tmp_path, "gemma3_text", old | {"num_hidden_layers": 7, "num_attention_heads": 8, "num_key_value_heads": 4})
@@ -103,9 +126,16 @@ def test_an_old_config_that_leans_on_its_defaults(tmp_path):
     assert decibels(expected, ferrule.LLM(f"{tmp_path}:F32").logits(IDS)) > 90
 
 
-def test_long_rope_goes_by_the_context(tmp_path_factory):
+def test_long_rope_goes_by_each_sequences_length(tmp_path_factory):
     folder, model = generative("phi3", tmp_path_factory.getbasetemp())
-    assert decibels(expected_logits(model, IDS[:64]), ferrule.LLM(f"{folder}:F32", context=64).logits(IDS[:64])) > 90
+    llm = ferrule.LLM(f"{folder}:F32")
+    for length in (64, 65, 150, 60):  # what is cached for one must not serve the other
+        assert decibels(expected_logits(model, IDS[:length])[40:], llm.logits(IDS[:length], first=40)) > 90
+    ids = [5, 6, 7] * 19
+    replies = [llm.generate(ids, 20, ignore_eos=True, logit_bias={5: 2}, speculate=on).tokens for on in (False, True)]
+    for _ in range(20):
+        ids.append(int((expected_logits(model, ids)[-1] + 2 * (np.arange(258) == 5)).argmax()))
+    assert replies == [ids[57:]] * 2
 
 
 @pytest.mark.parametrize("name", ["qwen35", "lfm2", "gemma3"])

@@ -141,3 +141,13 @@ def test_a_message_that_the_template_would_drop_is_refused(role):
     assert shown(source, [said("kept", role), said("hi")]) == "kepthi"
     with pytest.raises(ferrule.Error, match=rf"leave out messages\[1\], a {role} message"):
         shown(source, [said("kept", role), said("hi", role), said("hi")])
+
+
+def test_a_harmony_reply_comes_back_as_its_reasoning_and_its_answer():
+    metadata = small_bpe(controls=("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"))
+    tokenizer = Tokenizer(metadata)
+    source = "{% for m in messages %}[{{ m.thinking }}|{{ m.content }}]{% endfor %}"
+    reply = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
+    turns = [{"role": "assistant", "content": each} for each in (reply, reply[:32], "Plain.")]
+    ids = ChatTemplate({"tokenizer.chat_template": source}, tokenizer).encode(turns)
+    assert tokenizer.decode(ids) == "[Hm.|Yes.][Hm|][|Plain.]"

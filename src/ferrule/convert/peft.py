@@ -19,7 +19,7 @@ from ferrule.graph.ops import Weight
 from ferrule.layers.adapters import EMBEDDING, LowRank
 from ferrule.layers.kernels import Derived
 from ferrule.layers.settings import ModelSettings
-from ferrule.models.checkpoint import Config, require, setting
+from ferrule.models.checkpoint import Config, setting
 from ferrule.models.family import LanguageFamily
 from ferrule.models.lazy import LazyTensor, Tensors
 from ferrule.models.registry import family_for_file
@@ -66,11 +66,14 @@ def peft_changes(folder: Path, scale: float, settings: ModelSettings) -> dict[st
 
 
 def _checked(config: Config) -> Config:
-    require(config, "peft_type", "LORA")
     # The other ways to start an adapter change the model under it too.
-    require(config, "init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
-    for key in ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters"):
-        require(config, key, False, [])
+    plain: dict[str, list[object]] = {
+        "peft_type": ["LORA"],
+        "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+    }
+    for key in (*plain, "use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters"):
+        if config.get(key) and config[key] not in plain.get(key, []):
+            raise Error(f"The adapter sets {key} to {config[key]!r}, which is not supported. Merge it into its model.")
     return config
 
 

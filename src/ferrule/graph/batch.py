@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.graph.ops import Axis, Store
+from ferrule.graph.ops import Axis, Rope, Store
 
 
 class Snapshot(NamedTuple):
@@ -30,6 +30,7 @@ class Run(NamedTuple):
     first_window_page: int = 0  # earlier ones lie behind every window
     slot: int = 0  # its state starts afresh at position 0
     snapshot: Snapshot | None = None
+    long: bool = False  # see Rope
     padding: Fraction = Fraction(0)  # how many of the rows, perhaps in part, lie past the end of the signal
 
     def pages_in(self, store: Store) -> tuple[int, Sequence[int]]:
@@ -66,6 +67,12 @@ class Batch:
     def positions(self, axis: Axis = Axis.ROWS) -> NDArray[np.int64]:
         ends = [(run.position + run.rows, run.length(axis)) for run in self.runs]
         return np.array([position for end, count in ends for position in range(end - count, end)], np.int64)
+
+    def turns(self, op: Rope, axis: Axis) -> NDArray[np.complex128]:
+        counts = [run.length(axis) for run in self.runs]
+        return op.turns(
+            self.positions(axis), np.repeat([run.long for run in self.runs], counts) if op.long_after else False
+        )
 
     @property
     def output_rows(self) -> NDArray[np.int64]:

@@ -64,6 +64,11 @@ class Graph:
         return max((cache.window or 0 for cache in self.caches if cache.store is Store.WINDOW_PAGES), default=0)
 
     @cached_property
+    def long_after(self) -> float:
+        """The length past which a whole sequence is given other positions, so that it has to be computed anew."""
+        return max((node.op.long_after for node in self.nodes if isinstance(node.op, ops.Rope)), default=0) or math.inf
+
+    @cached_property
     def inputs(self) -> list[tuple[Input, Tensor]]:
         return [(node.op, node) for node in self.nodes if isinstance(node.op, Input)]
 

@@ -169,15 +169,17 @@ class Rope:
     gain: float = 1.0  # of the pairs
     growth: float = 0.0  # of the gain, with the logarithm of the number of periods begun
     period: int = 1
+    long_frequencies: tuple[float, ...] = ()  # for runs that are `long`, which those of sequences over `long_after` are
+    long_after: int = 0
 
-    def turns(self, positions: NDArray[np.int64]) -> NDArray[np.complex128]:
+    def turns(self, positions: NDArray[np.int64], long: NDArray[np.bool_] | bool) -> NDArray[np.complex128]:
         """[row, pair]: what each pair is multiplied by. In float64, a position in the millions is still exact."""
         gain = self.gain * (1 + self.growth * np.log1p(positions // self.period)[:, None]) if self.growth else self.gain
-        return np.multiply(gain, np.exp(positions[:, None] * self._speeds))
+        return np.multiply(gain, np.exp(positions[:, None] * self._speeds[long * 1]))
 
     @cached_property
     def _speeds(self) -> NDArray[np.complex128]:
-        return 1j * np.array(self.frequencies)
+        return 1j * np.array([self.frequencies, self.long_frequencies or self.frequencies])
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,9 @@ class Adapters:
                 )
         return self.low_ranks.get(name, [])
 
+    def ignore(self, starts: tuple[str, ...]) -> None:
+        self._used.update(name for name in self.low_ranks if name.startswith(starts))
+
     def check_all_used(self) -> None:
         for name, changes in self.low_ranks.items():
             if name not in self._used:

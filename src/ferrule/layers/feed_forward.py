@@ -6,7 +6,7 @@ from ferrule.graph import build
 from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
 from ferrule.layers.activations import gelu_tanh, sigmoid, silu
-from ferrule.layers.basic import linear, projections
+from ferrule.layers.basic import adapted, linear, projections
 from ferrule.layers.kernels import constant
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.weights import Weights
@@ -66,7 +66,7 @@ def shared_expert(settings: ModelSettings, weights: Weights, x: Tensor) -> Tenso
     y = _gated(weights, "_shexp", x, settings.count("expert_shared_feed_forward_length"), swiglu)
     name = "ffn_gate_inp_shexp.weight"
     row = weights.values(name, *(1, x.size)[-len(weights.find(name).shape) :]).reshape(1, -1)
-    gate = build.matmul(x, constant(row), round_activations=False)
+    gate = adapted(weights, "ffn_gate_inp_shexp", x, build.matmul(x, constant(row), round_activations=False), 1)
     return build.elementwise(Expression.__mul__, y, build.elementwise(sigmoid, gate))
 
 

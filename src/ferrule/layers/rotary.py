@@ -42,13 +42,16 @@ def rotary(settings: ModelSettings, weights: Weights, *, interleaved: bool = Fal
             pass
         case other:
             raise settings.refuse(f"its positions are scaled by {other!r}. Supported: linear, yarn, longrope")
-    # LongRoPE has two sets of divisors. Changing over within a sequence would change its past, so the context decides.
-    for name in ("rope_freqs.weight", f"rope_factors_{'long' if settings.context > original else 'short'}.weight"):
-        if name in weights:
-            frequencies /= weights.values(name, width // 2)
-    weights.ignore("rope_factors_")
-    growth = settings.value("attention.temperature_scale", float, 0.0)
-    return Rope(tuple(frequencies.tolist()), interleaved, gain, growth, max(original, 1))
+    if not math.isfinite(growth := settings.value("attention.temperature_scale", float, 0.0)) or original < 1:
+        raise settings.refuse("its original context must be above 0, and its temperature scale finite")
+
+    def divided(name: str) -> tuple[float, ...]:
+        return tuple((frequencies / (weights.values(name, width // 2) if name in weights else 1)).tolist())
+
+    if "rope_factors_long.weight" not in weights:
+        return Rope(divided("rope_freqs.weight"), interleaved, gain, growth, original)
+    short, long = divided("rope_factors_short.weight"), divided("rope_factors_long.weight")
+    return Rope(short, interleaved, gain, growth, original, long, original)
 
 
 def local_rotary(settings: ModelSettings) -> Rope:

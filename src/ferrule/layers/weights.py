@@ -97,6 +97,7 @@ class Weights:
         """Any tensors whose names start so have no part in the result."""
         starts = tuple(self.prefix + each for each in prefixes)
         self._used.update(name for name in self.file.tensors if name.startswith(starts))
+        self.adapters.ignore(starts)
 
     def check_all_used(self) -> None:
         """A tensor that no layer reads is part of some model that this is not."""

@@ -1,9 +1,11 @@
 """A language model's whole graph: its family's layers, and the head that its use calls for."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from ferrule.graph.nodes import Graph
+from ferrule.graph.ops import Store
 from ferrule.layers import pooling as heads
 from ferrule.layers.adapters import Adapters
 from ferrule.layers.pooling import Pooling
@@ -46,6 +48,8 @@ def language_model(
         model = LanguageModel(Graph(heads.score(settings, weights, x)), "rerank")
     else:
         model = LanguageModel(Graph(heads.embedding(weights, x, pooling)), "embed")
+    if Store.SLOTS in model.graph.piece_bytes and model.graph.long_after < math.inf:
+        raise settings.refuse("it has both LongRoPE and recurrent layers, which is not supported")
     weights.ignore("v.", "a.", "mm.", *(("output.", "cls.") if pooling else ()))  # images, sound, and other heads
     weights.check_all_used()
     return model

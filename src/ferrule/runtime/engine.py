@@ -11,7 +11,7 @@ from ferrule.base.errors import Error
 from ferrule.graph.nodes import Graph
 from ferrule.graph.ops import Store
 from ferrule.runtime.pages import PagePool
-from ferrule.runtime.scheduler import Scheduler
+from ferrule.runtime.scheduler import MOST_RUNNING, Scheduler
 from ferrule.runtime.slots import Slots
 from ferrule.runtime.stock import Allowance
 from ferrule.runtime.task import Task
@@ -20,7 +20,7 @@ from ferrule.runtime.whole_texts import WholeTexts
 
 _SPARE_BYTES = 128 << 20  # the cache leaves this much free for activations and logits
 IDLE_CACHE_BYTES = 1 << 30  # past this, old prefixes are overwritten before more memory is taken
-_MOST_SNAPSHOTS = 32
+_MOST_SNAPSHOTS = 2 * MOST_RUNNING
 
 
 class Engine:
@@ -86,7 +86,7 @@ class Engine:
 def _scheduler(graph: Graph, backend: Backend, chunk: int) -> TaskQueue:
     program, sizes = backend.compile(graph), graph.piece_bytes
     if graph.needs_whole_sequences:
-        return WholeTexts(program, chunk)
+        return WholeTexts(program, chunk, graph.long_after)
 
     def allowance(store: Store, most_idle: int = 1 << 14) -> Allowance:
         def room() -> int:
@@ -97,7 +97,7 @@ def _scheduler(graph: Graph, backend: Backend, chunk: int) -> TaskQueue:
 
     pages = PagePool(allowance(Store.PAGES), program.copy, graph.window, allowance(Store.WINDOW_PAGES))
     slots = Slots(allowance(Store.SLOTS, _MOST_SNAPSHOTS), program.copy) if Store.SLOTS in sizes else None
-    return Scheduler(program, pages, chunk, slots)
+    return Scheduler(program, pages, chunk, slots, graph.long_after)
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

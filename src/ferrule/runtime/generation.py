@@ -61,7 +61,8 @@ class Generation(Task):
         # The last token is never fed back, so it needs no place in the context.
         self._limit = context + 1 if options.max_tokens is None else min(len(prompt) + options.max_tokens, context + 1)
         self._stop_ids = frozenset() if options.ignore_eos else tokenizer.stop_ids
-        self._sampler, self._lookup = Sampler(options), Lookup() if options.speculate else None
+        self._sampler = Sampler(options, tokenizer.vocabulary.suppressed)
+        self._lookup = Lookup() if options.speculate else None
         self._text = TextStream(tokenizer, () if options.stop is None else options.stop, continues=not chat)
         self._pieces: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
         self._reason: FinishReason | None = None

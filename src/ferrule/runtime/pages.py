@@ -38,6 +38,7 @@ class History:
 
     pages: list[Page] = field(default_factory=list)
     length: int = 0
+    long: bool = False  # such sequences have other positions, and a tree of their own
     first_window_page: int = 0  # it uses the window parts from this page on
     marks: list[int] = field(default_factory=list)  # lengths at which later requests are likely to take it up
     slot: int | None = None
@@ -61,32 +62,32 @@ class PagePool:
         self.window_parts = Stock(parts or pages, _take_window_part)
         # A child always goes idle before its parent, so it is evicted first.
         self.pages = Stock[Page](pages, partial(_evict, self.window_parts))
-        self._copy, self._window, self._root = copy, window, Page(-1)
+        self._copy, self._window, self._roots = copy, window, (Page(-1), Page(-1))
 
     def could_hold(self, tokens: int) -> bool:
         """If no other sequence needed any page."""
         return self.pages.could_give(-(-tokens // PAGE_TOKENS))
 
-    def resume(self, tokens: Sequence[int], choices: Iterable[int] | None = None) -> History:
+    def resume(self, tokens: Sequence[int], choices: Iterable[int] | None, long: bool) -> History:
         """A history that holds as long a prefix of `tokens` as it can: of any length, or the first of `choices`."""
-        path, known = self._path(tokens)
+        path, known = self._path(tokens, self._roots[long])
         if choices is None:
             rest = known % PAGE_TOKENS
             worthwhile = rest >= _WORTH_A_COPY or (rest and rest == len(path[-1].tokens))
             choices = [*([known] if worthwhile else []), *range(known - rest, 0, -PAGE_TOKENS)]
         length = next((each for each in choices if each <= known and self._has_window(path, each)), 0)
-        history = History(path[: -(-length // PAGE_TOKENS)], length, self._first_window_page(length))
+        history = History(path[: -(-length // PAGE_TOKENS)], length, long, self._first_window_page(length))
         for index, page in enumerate(history.pages):
             self._use(page, window=index >= history.first_window_page)
         if length % PAGE_TOKENS and not self._own_last_page(history):
             self._drop_all(history)
-            history = History()
+            history = History(long=long)
         history.marks = [known] if known >= history.length + PAGE_TOKENS else []
         return history
 
-    def _path(self, tokens: Sequence[int]) -> tuple[list[Page], int]:
+    def _path(self, tokens: Sequence[int], parent: Page) -> tuple[list[Page], int]:
         """The pages that hold the longest known prefix, and its length."""
-        path, parent, length = list[Page](), self._root, 0
+        path, length = list[Page](), 0
         while len(rest := tuple(tokens[length : length + PAGE_TOKENS])) == PAGE_TOKENS and rest in parent.children:
             path.append(parent := parent.children[rest])
             length += PAGE_TOKENS
@@ -151,7 +152,8 @@ class PagePool:
             self._drop(page, window=in_window)
 
     def _publish(self, history: History, index: int, tokens: Sequence[int]) -> None:
-        page, parent, key = history.pages[index], history.pages[index - 1] if index else self._root, tuple(tokens)
+        page, key = history.pages[index], tuple(tokens)
+        parent = history.pages[index - 1] if index else self._roots[history.long]
         if not (twin := parent.children.get(key)):
             page.parent, page.tokens, parent.children[key] = parent, key, page
             return

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +17,11 @@ _STRETCH = 256  # a running sum is slow, so it goes over the sums of stretches f
 class Sampler:
     """Draws one random number a token, so a seed gives the same reply however the steps were batched."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, suppressed: Sequence[int] = ()) -> None:
         self._options = options
         self._random = random.Random(options.seed)
         self._counts: Counter[int] = Counter()
-        bias = options.logit_bias or {}
+        bias = {**dict.fromkeys(suppressed, -np.inf), **(options.logit_bias or {})}
         self._biased, self._bias = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
 
     def sample(self, logits: Logits, history: list[int]) -> int:

@@ -1,5 +1,6 @@
 """Continuous batching: each step takes the next rows of every running sequence."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -33,8 +34,10 @@ class _Share(NamedTuple):
 class Scheduler(TaskQueue):
     """Tasks are served in the order of their arrival, and the newest give way when pages run out."""
 
-    def __init__(self, program: Program, pages: PagePool, chunk: int, slots: Slots | None = None) -> None:
-        super().__init__(program, chunk)
+    def __init__(
+        self, program: Program, pages: PagePool, chunk: int, slots: Slots | None = None, long_after: float = math.inf
+    ) -> None:
+        super().__init__(program, chunk, long_after)
         self._pages, self._slots = pages, slots
         self._running: dict[Task, History] = {}
 
@@ -71,8 +74,7 @@ class Scheduler(TaskQueue):
             elif len(self._running) == 1:
                 self._end(task, task.out_of_memory())
             else:
-                self._release(newest := next(reversed(self._running)))
-                self._waiting.appendleft(newest)
+                self._set_back(next(reversed(self._running)))
                 crowded = True
         return shares
 
@@ -83,9 +85,8 @@ class Scheduler(TaskQueue):
             return False
         task = self._waiting.popleft()
         reusable = task.tokens[: task.next_output]
-        self._running[task] = history = self._pages.resume(
-            reusable, self._slots.lengths(reusable) if self._slots else None
-        )
+        choices = self._slots.lengths(reusable) if self._slots else None
+        self._running[task] = history = self._pages.resume(reusable, choices, self._is_long(task))
         turnings = (len(task.tokens) - back for back in _TURNINGS)
         history.marks += [mark for mark in turnings if mark >= history.length + _WORTH_A_SNAPSHOT]
         if self._slots:
@@ -104,7 +105,8 @@ class Scheduler(TaskQueue):
             return None
         mark, draft = marks[0] if marks and marks[0] <= end else None, []
         if end == len(task.tokens) and not mark:
-            draft = task.draft(min(start + room - end, _ROWS_WORTH_GUESSING // len(self._running) - 1))
+            last = start + room if history.long else int(min(start + room, self._long_after))
+            draft = task.draft(min(last - end, _ROWS_WORTH_GUESSING // len(self._running) - 1))
             draft = draft if self._pages.reserve(history, end + len(draft)) else []
         snapshot = None
         if self._slots and (mark or draft):  # a wrong draft has to be taken back
@@ -113,7 +115,7 @@ class Scheduler(TaskQueue):
             draft = draft if snapshot else []
         rows, outputs = end - start + len(draft), max(end - task.next_output, 0) + len(draft)
         pages, windows = [page.number for page in history.pages], (history.window_parts, history.first_window_page)
-        run = Run(start, rows, pages, outputs, *windows, history.slot or 0, snapshot)
+        run = Run(start, rows, pages, outputs, *windows, history.slot or 0, snapshot, history.long)
         return _Share(task, task.tokens[start:end], draft, run)
 
     def _deliver(self, share: _Share, logits: Logits) -> None:
@@ -138,6 +140,12 @@ class Scheduler(TaskQueue):
         self._pages.advance(history, task.tokens, end + right)
         if task.complete:
             self._end(task)
+        elif self._is_long(task) != history.long:
+            self._set_back(task)
+
+    def _set_back(self, task: Task) -> None:
+        self._release(task)
+        self._waiting.appendleft(task)
 
     def _end(self, task: Task, error: BaseException | None = None) -> None:
         self._release(task, in_step=error is not None)

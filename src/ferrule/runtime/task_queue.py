@@ -7,10 +7,10 @@ from ferrule.runtime.task import Task
 
 
 class TaskQueue:
-    """Not thread-safe. `chunk` is the most rows in a step."""
+    """Not thread-safe. `chunk` is the most rows in a step, and `long_after` is the graph's."""
 
-    def __init__(self, program: Program, chunk: int) -> None:
-        self._program, self._chunk = program, chunk
+    def __init__(self, program: Program, chunk: int, long_after: float) -> None:
+        self._program, self._chunk, self._long_after = program, chunk, long_after
         self._waiting: deque[Task] = deque()
 
     @property
@@ -19,6 +19,9 @@ class TaskQueue:
 
     def add(self, task: Task) -> None:
         self._waiting.append(task)
+
+    def _is_long(self, task: Task) -> bool:
+        return len(task.tokens) > self._long_after
 
     def step(self) -> None:
         raise NotImplementedError

@@ -22,7 +22,7 @@ class WholeTexts(TaskQueue):
             if runs and (len(task.tokens) > room or len(runs) == MOST_RUNNING):
                 break
             pages = range(used, used := used - (-len(task.tokens) // PAGE_TOKENS))
-            runs.append(Run(0, len(task.tokens), pages, 1, pages, slot=len(runs)))
+            runs.append(Run(0, len(task.tokens), pages, 1, pages, slot=len(runs), long=self._is_long(task)))
             tasks.append(task)
             room -= len(task.tokens)
         if not tasks:

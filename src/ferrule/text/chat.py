@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ferrule.base.errors import Error
+from ferrule.text.harmony import without_markup
 from ferrule.text.markers import Markers, Part
 from ferrule.text.messages import Message, checked_messages, map_strings
 from ferrule.text.tokenizer import Tokenizer
@@ -52,6 +53,8 @@ class ChatTemplate:
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """The prompt for the assistant's next turn."""
         plain = checked_messages(messages)
+        if "<|channel|>" in self._tokenizer.controls.ids:
+            plain = [without_markup(message) for message in plain]
         for message in plain:
             # Templates that predate the role would drop the message, or write a role that the model never saw.
             if message["role"] == "developer" and "developer" not in self._source:

@@ -35,8 +35,9 @@ _TURN_ENDS = {
     *("<｜end▁of▁sentence｜>", "<|tool_response>", "<|flush|>", "<|calls|>"),
 }
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<EOT>", "▁<EOT>", "[EOS]", "[EOT]"}  # elsewhere these are plain markup
-# Without these, the reasoning of a gpt-oss reply would run into its answer.
+# Without these, the reasoning of a reply would run into its answer.
 _HARMONY_MARKUP = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+_THINKING_MARKUP = ("[THINK]", "[/THINK]", "<think>", "</think>")
 
 
 class TokenType(IntEnum):
@@ -100,8 +101,10 @@ class Vocabulary:
         self.opening = [self.bos] if adds_bos and self.bos is not None else []
         self.closing, self.between = self._closing_and_between()
         self.stop_ids = self._settle_control_tokens()
+        listed = self._numbers("suppress_tokens", "iu", np.empty(0, np.int32)).tolist()
+        self.suppressed = [self._checked_id("suppress_tokens", token) for token in listed]  # never to be sampled
         self.controls = self.texts_of(TokenType.CONTROL)
-        markup = _HARMONY_MARKUP if "<|channel|>" in self.controls else ()
+        markup = _HARMONY_MARKUP if "<|channel|>" in self.controls else _THINKING_MARKUP
         self.shown_controls = {self.controls[text] for text in markup if text in self.controls} - self.stop_ids
 
         scheme = self._scalar("metaspace.prepend_scheme", str, "always")

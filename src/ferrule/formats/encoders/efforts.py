@@ -28,7 +28,7 @@ EFFORTS = {
     "Q6_K": Effort([1.0, *_between(0.9, 1.03, 18)], polish=0),
     "TQ1_0": Effort([1.0, 2.0, 3.0], polish=3),
     "TQ2_0": Effort([1.0, 2.0, 3.0], polish=3, code_limit=1),
-    "IQ4_NL": Effort(_both_sides(0.8, 1.2, 12), stress=2),
+    "IQ4_NL": Effort(_both_sides(0.8, 1.2, 12), stress=4),
     "IQ4_XS": Effort(_both_sides(0.8, 1.2, 12)),
     "MXFP4": Effort([]),
     "NVFP4": Effort([], neighbours=5),

@@ -10,14 +10,14 @@ from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
 from ferrule.layers import feed_forward
 from ferrule.layers.attention import Heads, cached, merged, positioned, slides, window_of
-from ferrule.layers.basic import linear, plain_rms_norm, rms_norm, times
+from ferrule.layers.basic import adapted, linear, plain_rms_norm, rms_norm, times
 from ferrule.layers.kernels import constant
 from ferrule.layers.rotary import local_rotary, rotary
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.stack import stack
 from ferrule.layers.vocabulary import embed
 from ferrule.layers.weights import Weights
-from ferrule.models.checkpoint import Config, require
+from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.family import LanguageFamily
 from ferrule.models.language import gemma3
 from ferrule.models.language.gemma3 import sandwiched
@@ -86,10 +86,9 @@ def _feed_forward(settings: ModelSettings, weights: Weights, x: Tensor) -> Tenso
         return sandwiched(settings, weights, x, "ffn_norm", gemma3.gated, "post_ffw_norm")
     gain = constant(weights.values("ffn_gate_inp.scale", x.size) * x.size**-0.5)
     routed = build.norm(x, build.parameter(gain, x.size), settings.epsilon)
-    router = weights.tensor("ffn_gate_inp.weight", feed_forward.expert_count(settings), x.size)
-    experts = partial(
-        feed_forward.experts, gating=feed_forward.geglu, scores=build.matmul(routed, router, round_activations=False)
-    )
+    router = weights.tensor("ffn_gate_inp.weight", count := feed_forward.expert_count(settings), x.size)
+    scores = adapted(weights, "ffn_gate_inp", routed, build.matmul(routed, router, round_activations=False), count)
+    experts = partial(feed_forward.experts, gating=feed_forward.geglu, scores=scores)
     dense = sandwiched(settings, weights, x, "ffn_norm", gemma3.gated, "post_ffw_norm_1")
     sparse = sandwiched(settings, weights, x, "pre_ffw_norm_2", experts, "post_ffw_norm_2")
     return rms_norm(weights, "post_ffw_norm", build.add(dense, sparse), settings.epsilon)
@@ -101,9 +100,11 @@ def checkpoint_settings(config: Config) -> dict[str, Any]:
     if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
         full["num_key_value_heads"] = config["num_global_key_value_heads"]
     if isinstance(stated := config.get("per_layer_config"), dict):
-        full = next(iter(stated.values()), {})
+        full = next((each for each in stated.values() if isinstance(each, dict)), {})
+    setting(config, "sliding_window", int)
+    sharing = setting(config, "num_kv_shared_layers", int) if config.get("num_kv_shared_layers") else 0
     local, keys = size_settings(config), gemma3.shared_settings({**config, **full})
-    sliding, sharing = keys["attention.sliding_window_pattern"], config.get("num_kv_shared_layers") or 0
+    sliding = keys["attention.sliding_window_pattern"]
     sliding[-1] = False  # as transformers insists
     doubled = (np.arange(len(sliding)) >= len(sliding) - sharing) & bool(config.get("use_double_wide_mlp"))
     cache_heads = np.where(sliding, local["attention.head_count_kv"], keys["attention.head_count_kv"])
@@ -142,4 +143,6 @@ _NAMES = {
 }
 _ROPE = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 _DEFAULTS = gemma3.DEFAULTS | {"sliding_window": 512, "hidden_size_per_layer_input": 256, "rope_parameters": _ROPE}
-FAMILY = LanguageFamily("gemma4", forward, {"gemma4_text": _DEFAULTS}, checkpoint_settings, _NAMES)
+_UNIFIED = _DEFAULTS | {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "max_position_embeddings": 262144}
+_MODEL_TYPES = {"gemma4_text": _DEFAULTS, "gemma4_unified_text": _UNIFIED}
+FAMILY = LanguageFamily("gemma4", forward, _MODEL_TYPES, checkpoint_settings, _NAMES)

@@ -41,7 +41,7 @@ def checkpoint_settings(config: Config) -> dict[str, Any]:
             unit = setting(config, "block_multiple_of", int, 256)
             width = -(-int(width * setting(config, "block_ffn_dim_multiplier", float)) // unit) * unit
     keys = decoder_settings({**config, "intermediate_size": width, "rms_norm_eps": config.get("norm_eps")})
-    attending = config.get("full_attn_idxs") or range(keys["block_count"])
+    attending = listed if isinstance(listed := config.get("full_attn_idxs"), list) else range(keys["block_count"])
     convolving = layers_of_type(config, "conv", [layer not in attending for layer in range(keys["block_count"])])
     cache_heads = np.where(convolving, 0, keys["attention.head_count_kv"]).astype(np.int32)
     return keys | {"attention.head_count_kv": cache_heads, "shortconv.l_cache": setting(config, "conv_L_cache", int, 3)}

@@ -40,6 +40,7 @@ _NAMES = {
 _MODEL_TYPES: dict[str, Config] = {
     "llama": {},
     "mistral": {"sliding_window": 4096},
+    "ministral": {"sliding_window": 4096},
     "mixtral": {"rms_norm_eps": 1e-5, "rope_theta": 1e6},
 }
 FAMILY = LanguageFamily("llama", forward, _MODEL_TYPES, checkpoint_settings, _NAMES, interleave_pairs)

@@ -100,7 +100,7 @@ def _source(given: Tensor, result: Tensor, computed: Tensor | None) -> Source:
 
 
 def _turns(op: ops.Rope, axis: Axis, batch: Batch, _: Inputs) -> NDArray[np.complex64]:
-    return op.turns(batch.positions(axis)).astype(np.complex64)
+    return batch.turns(op, axis).astype(np.complex64)
 
 
 def _pooled_rows(batch: Batch, first: bool) -> NDArray[np.int64]:
