@@ -23,7 +23,7 @@ EFFORTS = {
     "Q8_0": Effort([1.0, *_between(0.97, 0.995, 4)], polish=0, code_limit=127),  # some programs cannot negate -128
     "Q2_K": Effort([1.0, *_between(0.8, 1.6, 12)], polish=2, rounds=2),
     "Q3_K": Effort(_both_sides(0.75, 1.3, 8), neighbours=2, rounds=2),
-    "Q4_K": Effort([1.0, *_between(0.9, 1.14, 14)], polish=2, rounds=2, stress=0.8),
+    "Q4_K": Effort([1.0, *_between(0.9, 1.14, 14)], polish=2, rounds=2, stress=0),
     "Q5_K": Effort([1.0, *_between(0.94, 1.06, 16)], polish=2),
     "Q6_K": Effort([1.0, *_between(0.9, 1.03, 18)], polish=0),
     "TQ1_0": Effort([1.0, 2.0, 3.0], polish=3),
