@@ -56,7 +56,7 @@ def test_same_bits_under_chunking_batching_and_prefix_reuse(family):
     company = llm.stream([1], max_tokens=None, ignore_eos=True)
     next(company)
     with ThreadPoolExecutor(3) as threads:
-        for actual in threads.map(llm.logits, [IDS[:3], IDS[:200], IDS[:131]]):
+        for actual in threads.map(llm.logits, [IDS[:65], IDS[:200], IDS[:131]]):  # each is long for LongRoPE
             np.testing.assert_array_equal(actual, expected[: len(actual)])
     company.close()
     assert llm.generate(IDS[:195] + [0] * 9, max_tokens=1).usage.cached_tokens >= 184

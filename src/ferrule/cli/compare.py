@@ -88,7 +88,7 @@ def _draw(rows: list[dict[str, Any]], path: Path) -> None:
     axes.set_xlabel("File size (MB)")
     axes.set_ylabel(f"KL divergence from {Path(rows[0]['model']).name}", parse_math=False)
     axes.set_yscale("log" if all(row["kl"] > 0 for row in rows[1:]) else "linear")
-    axes.margins(0.15)
+    axes.margins(0.25, 0.15)
     axes.grid(alpha=0.3, which="both")
     with atomic_write(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower())

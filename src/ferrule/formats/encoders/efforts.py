@@ -34,7 +34,7 @@ EFFORTS = {
     "NVFP4": Effort([], neighbours=5),
     "IQ3_XXS": Effort(_between(0.75, 1.25, 6)),
     "IQ3_S": Effort(_between(0.75, 1.25, 7)),
-    "IQ2_XXS": Effort(_between(0.8, 1.4, 4), gain=1.03),
+    "IQ2_XXS": Effort(_between(0.75, 1.1, 6), gain=1.05),
     "IQ2_XS": Effort(_between(0.7, 1.3, 4)),
     "IQ2_S": Effort(_between(0.8, 1.2, 3), polish=0),
     "IQ1_S": Effort([2.0], polish=0, gain=1.06),
