@@ -37,6 +37,6 @@ EFFORTS = {
     "IQ2_XXS": Effort(_between(0.75, 1.1, 6), gain=1.05),
     "IQ2_XS": Effort(_between(0.7, 1.3, 4)),
     "IQ2_S": Effort(_between(0.8, 1.2, 3), polish=0),
-    "IQ1_S": Effort([2.0], polish=0, gain=1.06),
+    "IQ1_S": Effort([2.0], polish=0, gain=1.085),
     "IQ1_M": Effort([1.6], polish=0, gain=1.08),
 }
