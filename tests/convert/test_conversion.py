@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.peer import run_llama_cpp
+from support.models import PROSE, mean_kl
+from support.peer import llama_cpp_predictions
 from support.samples import checkpoint_folder, contents, importance_file, importance_for, llama_shapes, noise
 
 import ferrule.gguf
@@ -70,8 +71,8 @@ def test_shards_slices_and_a_detour_through_gguf_change_nothing(tmp_path, out, r
 def test_llama_cpp_runs_a_converted_checkpoint(tmp_path, out, kind):
     checkpoint_folder(tmp_path / "tiny", width=256)
     convert(tmp_path / "tiny", out, kind)
-    options = "-p", "abc", "-n", 4, "-t", 1, "--ignore-eos", "-no-cnv", "--check-tensors", "--no-repack"
-    assert run_llama_cpp("llama-completion", "-m", out, *options).stdout.startswith("abc")
+    ids, theirs = llama_cpp_predictions(out, PROSE, tmp_path, "-t", 1, "--check-tensors", "--no-repack", length=64)
+    assert mean_kl(theirs, ferrule.LLM(out).logits(ids)[32:-1]) < 1e-3
 
 
 def test_each_expert_gets_its_own_importance(tmp_path, out, small_slices):

@@ -185,3 +185,12 @@ def test_mutated_models_run_or_are_refused(small_model, tmp_path):
         except ferrule.Error:
             outcomes.add("refused")
     assert outcomes == {(2, 258), "refused"}
+
+
+def test_a_large_table_is_read_from_its_file(small_model, monkeypatch):
+    ids = list(range(258))
+    expected = ferrule.LLM(small_model).logits(ids)
+    monkeypatch.setattr("ferrule.backends.cpu.lowering.products._LARGEST_COPIED_TABLE", 0)
+    llm = ferrule.LLM(small_model)
+    assert not all(array.flags.writeable for array in llm._engine._scheduler._program._arrays.values())
+    np.testing.assert_array_equal(llm.logits(ids), expected)

@@ -14,9 +14,7 @@ from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.family import LanguageFamily
 from ferrule.models.lazy import Tensors
-from ferrule.models.settings_import import (
-    size_settings,
-)
+from ferrule.models.settings_import import size_settings
 from ferrule.models.tensor_import import in_layers
 
 

@@ -16,11 +16,7 @@ from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.family import LanguageFamily
 from ferrule.models.rope_import import plain_rope_base
-from ferrule.models.settings_import import (
-    all_but_every,
-    decoder_settings,
-    window_settings,
-)
+from ferrule.models.settings_import import all_but_every, decoder_settings, window_settings
 from ferrule.models.tensor_import import DECODER_NAMES, changed, in_layers, plus_one
 
 WINDOW_PERIOD = 6

@@ -21,10 +21,7 @@ from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.family import LanguageFamily
 from ferrule.models.language import gemma3
 from ferrule.models.language.gemma3 import sandwiched
-from ferrule.models.settings_import import (
-    expert_settings,
-    size_settings,
-)
+from ferrule.models.settings_import import expert_settings, size_settings
 from ferrule.models.tensor_import import expert_names, in_layers
 
 

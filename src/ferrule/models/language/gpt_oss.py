@@ -20,12 +20,7 @@ from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require
 from ferrule.models.family import LanguageFamily
 from ferrule.models.lazy import LazyTensor, Packed, Tensors
-from ferrule.models.settings_import import (
-    all_but_every,
-    decoder_settings,
-    expert_settings,
-    window_settings,
-)
+from ferrule.models.settings_import import all_but_every, decoder_settings, expert_settings, window_settings
 from ferrule.models.tensor_import import DECODER_NAMES, changed, expert_names, in_layers
 
 _LIMIT, _SHARPNESS = 7.0, 1.702

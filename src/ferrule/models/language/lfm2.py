@@ -15,10 +15,7 @@ from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, setting
 from ferrule.models.family import LanguageFamily
 from ferrule.models.lazy import Tensors
-from ferrule.models.settings_import import (
-    decoder_settings,
-    layers_of_type,
-)
+from ferrule.models.settings_import import decoder_settings, layers_of_type
 from ferrule.models.tensor_import import DECODER_NAMES, changed, in_layers
 
 

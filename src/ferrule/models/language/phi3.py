@@ -12,10 +12,7 @@ from ferrule.layers.stack import decoder
 from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config
 from ferrule.models.family import LanguageFamily
-from ferrule.models.settings_import import (
-    decoder_settings,
-    window_settings,
-)
+from ferrule.models.settings_import import decoder_settings, window_settings
 from ferrule.models.tensor_import import DECODER_NAMES, in_layers
 
 

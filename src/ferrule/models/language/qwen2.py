@@ -12,11 +12,7 @@ from ferrule.layers.stack import decoder
 from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, setting
 from ferrule.models.family import LanguageFamily
-from ferrule.models.settings_import import (
-    decoder_settings,
-    layer_count,
-    window_settings,
-)
+from ferrule.models.settings_import import decoder_settings, layer_count, window_settings
 from ferrule.models.tensor_import import DECODER_NAMES
 
 DEFAULTS = {"use_sliding_window": False}

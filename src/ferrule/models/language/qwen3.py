@@ -1,4 +1,4 @@
-"""Qwen3, and its models for embedding and reranking: Qwen2 with a norm on each head's queries and keys."""
+"""Qwen3, and its models for embedding: Qwen2 with a norm on each head's queries and keys."""
 
 from functools import partial
 

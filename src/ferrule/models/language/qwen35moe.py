@@ -11,9 +11,7 @@ from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, setting
 from ferrule.models.family import LanguageFamily
 from ferrule.models.language import qwen35
-from ferrule.models.settings_import import (
-    expert_settings,
-)
+from ferrule.models.settings_import import expert_settings
 from ferrule.models.tensor_import import expert_names, in_layers
 
 

@@ -9,11 +9,7 @@ from ferrule.models.checkpoint import Config, require
 from ferrule.models.family import LanguageFamily
 from ferrule.models.language import qwen2, qwen3
 from ferrule.models.lazy import LazyTensor, Tensors
-from ferrule.models.settings_import import (
-    decoder_settings,
-    expert_settings,
-    window_settings,
-)
+from ferrule.models.settings_import import decoder_settings, expert_settings, window_settings
 from ferrule.models.tensor_import import DECODER_NAMES, changed, expert_names
 
 
