@@ -7,8 +7,7 @@ import numpy as np
 
 from ferrule.api.llm import LLM
 from ferrule.base.errors import Error
-
-_TOO_FEW_TO_KEEP = 16  # tokens, which a hybrid reads again
+from ferrule.runtime.scheduler import WORTH_A_SNAPSHOT
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,6 @@ class Workload:
             prompts, max_tokens=generate, temperature=self.temperature, ignore_eos=True, speculate=False
         )
         seconds = perf_counter() - start
-        if any(reply.usage.cached_tokens < self.depth > _TOO_FEW_TO_KEEP for reply in replies):
+        if self.depth > WORTH_A_SNAPSHOT and any(reply.usage.cached_tokens < self.depth for reply in replies):
             raise Error("The cache cannot keep that many tokens between requests. Lower --depth or --parallel.")
         return sum(reply.usage.total_tokens - reply.usage.cached_tokens - 1 for reply in replies) / seconds

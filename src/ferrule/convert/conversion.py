@@ -16,7 +16,6 @@ from ferrule.base.errors import Error
 from ferrule.convert.plan import Plan, Step
 from ferrule.convert.source import Source
 from ferrule.formats.encode import quantize
-from ferrule.models.lazy import Packed
 
 _WEIGHTS_A_SLICE = 1 << 22
 _IMPORTANCE_KEYS = "quantize.imatrix."
@@ -59,8 +58,7 @@ def _slices(source: Source, steps: Iterable[Step]) -> Iterator[_Slice]:
     for step in steps:
         if not step.nbytes:
             continue
-        length, tensor = step.shape[0], source.tensors[step.name]
-        read = tensor.stored.read if isinstance(tensor, Packed) and tensor.type is step.type else tensor.read
+        length, read = step.shape[0], (step.packed or source.tensors[step.name]).read
         stride = max(_WEIGHTS_A_SLICE // math.prod(step.shape[1:]), 1)
         for start in range(0, length, stride):
             weights = read(start, min(start + stride, length))
@@ -72,7 +70,7 @@ def _slices(source: Source, steps: Iterable[Step]) -> Iterator[_Slice]:
 
 
 def _encode(part: _Slice, threads: int | None) -> NDArray[np.uint8]:
-    if part.weights.dtype == np.uint8:  # packed already
+    if part.step.packed:
         return np.ascontiguousarray(part.weights)
     try:
         return quantize(part.weights, part.step.type, part.importance, threads=threads)

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ferrule.base.errors import Error
 from ferrule.base.files import read_json
 from ferrule.convert import checkpoint
@@ -32,7 +30,7 @@ def import_language_model(
     module_keys, module_tensors = _embedding_modules(folder)
     keys |= module_keys | {"vocab_size": (size := embedding.shape[0])}
     metadata = general | {f"{family.architecture}.{key}": value for key, value in keys.items()}
-    metadata |= vocabulary_metadata(folder, config, size) | _suppressed_tokens(folder / "generation_config.json", size)
+    metadata |= vocabulary_metadata(folder, config, size)
 
     def settings() -> ModelSettings:
         return model_settings(Unwritten.of(folder, metadata, tensors), size)
@@ -44,12 +42,6 @@ def import_language_model(
     if generates and "output.weight" not in tensors and not config.get("tie_word_embeddings"):
         raise Error("The checkpoint lacks lm_head.weight, and its config.json does not tie it to the embeddings.")
     return metadata, tensors
-
-
-def _suppressed_tokens(path: Path, size: int) -> dict[str, Any]:
-    listed = read_json(path).get("suppress_tokens") if path.is_file() else None
-    tokens = [token for token in listed if type(token) is int and 0 <= token < size] if isinstance(listed, list) else []
-    return {"tokenizer.ggml.suppress_tokens": np.array(tokens, np.int32)} if tokens else {}
 
 
 def _embedding_modules(folder: Path) -> tuple[dict[str, Any], Tensors]:

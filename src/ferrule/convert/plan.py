@@ -19,7 +19,7 @@ from ferrule.formats.file_types import FileType
 from ferrule.formats.recipes import Role, Site, fitted
 from ferrule.formats.tensor_types import TENSOR_TYPES, TensorType
 from ferrule.gguf import summary
-from ferrule.models.lazy import Packed
+from ferrule.models.lazy import LazyTensor, Packed
 
 _ROLES = {
     r"^output\.weight": Role.OUTPUT,
@@ -73,6 +73,7 @@ class Step:
     type: TensorType  # differs from `wanted` where that does not fit the rows
     copied: bool = False  # byte for byte
     importance: NDArray[np.float32] | None = None  # [matrices, weights a row]
+    packed: LazyTensor | None = None  # its bytes, where the checkpoint has it in this type already
 
     @property
     def nbytes(self) -> int:
@@ -162,7 +163,9 @@ def _step(source: Source, request: Request, name: str, site: Site | None) -> Ste
     # Floats go through the encoder even where their type stays, because it refuses NaN and infinity.
     if stored and (stored.type, stored.shape) == (kind, shape) and (kind not in FLOAT_TYPES or not shape):
         return Step(name, shape, wanted, kind, copied=True)
-    if not site or not kind.quantized or (isinstance(tensor, Packed) and tensor.type is kind):
+    if isinstance(tensor, Packed) and tensor.type is kind:
+        return Step(name, shape, wanted, kind, packed=tensor.stored)
+    if not site or not kind.quantized:
         return Step(name, shape, wanted, kind)
 
     if stored and stored.type not in FLOAT_TYPES and not request.requantize:
@@ -206,7 +209,7 @@ def _remarks(source: Source, request: Request, steps: list[Step], sites: dict[st
         remarks.append(f"{request.importance.path} has no data for {_tensors(len(bare))}, such as {bare[0]}.")
     if request.file_type.name == "MXFP4_MOE" and not any(site.in_expert for site in sites.values()):
         remarks.append("MXFP4 is for experts, and this model has none, so its matrices are Q8_0.")
-    if packed := [step for step in steps if getattr(source.tensors[step.name], "type", None) is step.type]:
+    if packed := [step for step in steps if step.packed]:
         remarks.append(f"{_tensors(len(packed))} stayed in {packed[0].type}, exactly as the checkpoint has them.")
     if source.left_out:
         remarks.append(f"{_tensors(source.left_out)} stayed behind: copies, or parts that the codec does not use.")

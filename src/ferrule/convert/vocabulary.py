@@ -48,6 +48,8 @@ def vocabulary_metadata(folder: Path, config: Json, size: int) -> dict[str, Any]
         keys["clean_spaces"] = bool(settings.get("clean_up_tokenization_spaces"))  # for llama.cpp's decoder
         generation = _read_json(folder / "generation_config.json")
         keys |= special_tokens(keys["tokens"], tokenizer, settings, (config, generation))
+        if suppressed := _suppressed_tokens(generation, size):
+            keys["suppress_tokens"] = np.array(suppressed, np.int32)
         if keys["model"] == "gemma4":
             keys["add_bos_token"] = True  # the model needs it, though its post-processor may add none
         if keys["model"] == "bert" or "type_vocab_size" in config:
@@ -111,6 +113,11 @@ def _vocabulary(tokenizer: Json, settings: Json, config: Json, size: int) -> dic
     else:
         keys |= _merges(model, tokens, sentencepiece=sentencepiece)
     return keys | {"tokens": tokens, "token_type": types}
+
+
+def _suppressed_tokens(generation: Json, size: int) -> list[int]:
+    listed = generation.get("suppress_tokens")
+    return [token for token in listed if type(token) is int and 0 <= token < size] if isinstance(listed, list) else []
 
 
 def _added_tokens(tokenizer: Json, settings: Json, size: int) -> dict[int, Json]:

@@ -51,6 +51,7 @@ class Batch:
         for run in self.runs:
             assert run.position >= 0 and run.rows > 0 and 0 <= run.outputs <= run.rows
             assert run.slot >= 0 and 0 <= run.padding < run.rows
+            assert min(run.pages, default=0) >= 0 and min(run.window_pages, default=0) >= 0
             assert not run.snapshot or (0 < run.snapshot.rows <= run.rows and run.snapshot.slot != run.slot)
 
     def length(self, axis: Axis) -> int:

@@ -1,7 +1,7 @@
 """Projections and norms."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,19 +62,22 @@ def adapted(
     return y
 
 
+def linear_parts(
+    weights: Weights, name: str, x: Tensor, widths: Sequence[int], chosen: Tensor | None = None
+) -> list[Tensor]:
+    """The results of one matrix, cut into parts of these widths."""
+    edges = [0, *itertools.accumulate(widths)]
+    return [linear(weights, name, x, edges[-1], chosen, slice(*part)) for part in itertools.pairwise(edges)]
+
+
 def projections(
     weights: Weights, x: Tensor, fused: str, widths: Mapping[str, int], chosen: Tensor | None = None
 ) -> list[Tensor]:
     """Several of the same input, whose matrices a file holds apart or joined under the name `fused`."""
     if f"{fused}.weight" not in weights:
         return [linear(weights, name, x, width, chosen) for name, width in widths.items()]
-    edges = [0, *itertools.accumulate(widths.values())]
-    return [
-        adapted(
-            weights, name, x, linear(weights, fused, x, edges[-1], chosen, slice(start, stop)), stop - start, chosen
-        )
-        for name, (start, stop) in zip(widths, itertools.pairwise(edges), strict=True)
-    ]
+    parts = zip(widths, linear_parts(weights, fused, x, list(widths.values()), chosen), strict=True)
+    return [adapted(weights, name, x, y, widths[name], chosen) for name, y in parts]
 
 
 def _experts(chosen: Tensor | None) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from ferrule.graph import build
 from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
 from ferrule.layers.activations import gelu_tanh, sigmoid, silu
-from ferrule.layers.basic import adapted, linear, projections
+from ferrule.layers.basic import adapted, linear, linear_parts, projections
 from ferrule.layers.kernels import constant
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.weights import Weights
@@ -36,8 +36,7 @@ def gated(settings: ModelSettings, weights: Weights, x: Tensor, gating: Gating =
 
 def gated_in_one(settings: ModelSettings, weights: Weights, x: Tensor) -> Tensor:
     """For files whose `ffn_up` holds the gate's rows first."""
-    width = settings.count("feed_forward_length")
-    gate, up = (linear(weights, "ffn_up", x, 2 * width, rows=slice(start, start + width)) for start in (0, width))
+    gate, up = linear_parts(weights, "ffn_up", x, [settings.count("feed_forward_length")] * 2)
     return linear(weights, "ffn_down", build.elementwise(swiglu, gate, up), settings.width)
 
 

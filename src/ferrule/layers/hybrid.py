@@ -5,7 +5,7 @@ from ferrule.graph.expression import Expression, exp
 from ferrule.graph.nodes import Tensor
 from ferrule.layers.activations import sigmoid, silu, softplus
 from ferrule.layers.attention import WIDEST_HEAD
-from ferrule.layers.basic import biased, linear, plain_rms_norm, projections, rms_norm
+from ferrule.layers.basic import biased, linear, linear_parts, plain_rms_norm, projections, rms_norm
 from ferrule.layers.convolution import CAUSAL, MOST_TAPS
 from ferrule.layers.feed_forward import swiglu
 from ferrule.layers.kernels import constant
@@ -22,10 +22,7 @@ def _filtered(weights: Weights, name: str, x: Tensor, taps: int) -> Tensor:
 def short_convolution(settings: ModelSettings, weights: Weights, x: Tensor) -> Tensor:
     """Gated before and after."""
     width, taps = settings.width, settings.count("shortconv.l_cache", most=MOST_TAPS)
-    before, after, signal = (
-        linear(weights, "shortconv.in_proj", x, 3 * width, rows=slice(start, start + width))
-        for start in range(0, 3 * width, width)
-    )
+    before, after, signal = linear_parts(weights, "shortconv.in_proj", x, [width] * 3)
     filtered = _filtered(weights, "shortconv.conv", build.elementwise(Expression.__mul__, before, signal), taps)
     y = build.elementwise(Expression.__mul__, filtered, build.view(after, 1, width))
     return linear(weights, "shortconv.out_proj", build.view(y, width), width)

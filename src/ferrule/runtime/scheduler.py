@@ -19,7 +19,7 @@ _ROWS_WORTH_GUESSING = 16  # a step of more rows is bound by arithmetic, so draf
 # Where later requests tend to turn off from a prompt, in tokens before its end. A chat's next turn often spells the
 # opening of this reply differently, and a long text is asked another question.
 _TURNINGS = 16, 640
-_WORTH_A_SNAPSHOT = 16  # tokens
+WORTH_A_SNAPSHOT = 16  # tokens: a hybrid reads fewer again
 
 
 class _Share(NamedTuple):
@@ -88,7 +88,7 @@ class Scheduler(TaskQueue):
         choices = self._slots.lengths(reusable) if self._slots else None
         self._running[task] = history = self._pages.resume(reusable, choices, self._is_long(task))
         turnings = (len(task.tokens) - back for back in _TURNINGS)
-        history.marks += [mark for mark in turnings if mark >= history.length + _WORTH_A_SNAPSHOT]
+        history.marks += [mark for mark in turnings if mark >= history.length + WORTH_A_SNAPSHOT]
         if self._slots:
             history.slot = self._slots.start(task.tokens[: history.length])
         if task.cached is None:
@@ -156,7 +156,7 @@ class Scheduler(TaskQueue):
         history = self._running.pop(task)
         if self._slots and history.slot is not None:
             self._slots.free(history.spare_slot)
-            if in_step or history.length < _WORTH_A_SNAPSHOT:
+            if in_step or history.length < WORTH_A_SNAPSHOT:
                 self._slots.free(history.slot)
             else:
                 self._slots.keep(history.slot, task.tokens[: history.length])

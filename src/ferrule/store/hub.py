@@ -87,9 +87,10 @@ def _download_checkpoint(repository: str, files: list[str]) -> list[Path]:
     if weights == [checkpoint.INDEX]:
         [index] = _download(repository, [checkpoint.INDEX], files)
         weights = [checkpoint.INDEX, *checkpoint.indexed_names(index)]
-    others = [name for name in (*VOCABULARY_FILES, checkpoint.MODULES) if name in files]
-    _download(repository, others, files)
-    others += [name for name in checkpoint.module_files(config.parent) if name in files]
+    if checkpoint.MODULES in files:  # it names further files
+        _download(repository, [checkpoint.MODULES], files)
+    wanted = *VOCABULARY_FILES, checkpoint.MODULES, *checkpoint.module_files(config.parent)
+    others = [name for name in wanted if name in files]
     paths = _download(repository, [checkpoint.CONFIG, *weights, *others], files)
     return [paths[0].parent, *paths]
 
