@@ -1,0 +1,1 @@
+"""The HTTP server: the OpenAI, Ollama and Anthropic APIs over one request type."""
