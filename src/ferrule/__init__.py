@@ -10,11 +10,14 @@ if TYPE_CHECKING:
     from ferrule import gguf
     from ferrule.api.codec import Codec
     from ferrule.api.llm import LLM
+    from ferrule.api.prompts import PromptTooLong
+    from ferrule.api.request import Request
     from ferrule.audio.codes import Codes
     from ferrule.convert.adapters import ControlVector, LoRA
     from ferrule.formats.decode import dequantize
     from ferrule.formats.encode import quantize
-    from ferrule.runtime.generation import Piece, Reply, Usage
+    from ferrule.runtime.replies import Logprob, Piece, Reply, ToolCall, Usage
+    from ferrule.text.tools import ToolCallDelta
 
 __all__ = [
     "LLM",
@@ -23,8 +26,13 @@ __all__ = [
     "ControlVector",
     "Error",
     "LoRA",
+    "Logprob",
     "Piece",
+    "PromptTooLong",
     "Reply",
+    "Request",
+    "ToolCall",
+    "ToolCallDelta",
     "Usage",
     "__version__",
     "dequantize",
@@ -38,9 +46,14 @@ _HOMES = {
     "Codes": "audio.codes",
     "ControlVector": "convert.adapters",
     "LoRA": "convert.adapters",
-    "Piece": "runtime.generation",
-    "Reply": "runtime.generation",
-    "Usage": "runtime.generation",
+    "Logprob": "runtime.replies",
+    "Piece": "runtime.replies",
+    "PromptTooLong": "api.prompts",
+    "Reply": "runtime.replies",
+    "Request": "api.request",
+    "ToolCall": "runtime.replies",
+    "ToolCallDelta": "text.tools",
+    "Usage": "runtime.replies",
     "dequantize": "formats.decode",
     "quantize": "formats.encode",
 }

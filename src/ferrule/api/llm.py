@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import gguf
-from ferrule.api.texts import Encoded, Inputs
+from ferrule.api.prompts import Ids, Prompt, checked_ids, fitting, is_chat
+from ferrule.api.request import Request
+from ferrule.api.texts import Counted, Encoded, Inputs
 from ferrule.base.errors import Error, unknown_name, whole_number
 from ferrule.convert.adapters import Adapter, open_adapters
 from ferrule.layers.pooling import Pooling
@@ -21,16 +23,14 @@ from ferrule.models.family import LanguageFamily
 from ferrule.models.registry import family_for_file
 from ferrule.runtime.devices import open_devices, place
 from ferrule.runtime.engine import Engine
-from ferrule.runtime.generation import Generation, Piece, Reply
-from ferrule.runtime.options import OptionNames, Options, SamplerNames
+from ferrule.runtime.generation import Generation
+from ferrule.runtime.options import ExtraNames, OptionNames, Options, TemplateNames
+from ferrule.runtime.replies import Piece, Reply
 from ferrule.runtime.task import Scoring
 from ferrule.store.resolve import resolve
-from ferrule.text.chat import TEMPLATE_KEY, ChatTemplate
+from ferrule.text.chat import TEMPLATE_KEY, ChatTemplate, has_chat_template
 from ferrule.text.messages import Message
 from ferrule.text.tokenizer import Tokenizer
-
-Ids = Sequence[int] | NDArray[np.integer[Any]]
-Prompt = str | Ids | Sequence[Message]
 
 _log = logging.getLogger(__name__)
 _POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "last": Pooling.LAST}
@@ -94,6 +94,11 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @cached_property
+    def capabilities(self) -> frozenset[str]:
+        """Those of "chat", "tools" and "thinking" that the model's template provides for."""
+        return frozenset(["chat"] if self.use == "generate" and has_chat_template(self.metadata) else [])
+
     def tokenize(self, text: str) -> list[int]:
         """No BOS is added, and the text of a control token stays plain text."""
         return self._tokenizer.encode(text)
@@ -101,21 +106,22 @@ class LLM:
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(ids)
 
-    def prompt_ids(self, prompt: Prompt) -> list[int]:
+    def prompt_ids(self, prompt: Prompt, **options: Unpack[TemplateNames]) -> list[int]:
         """The tokens that the model is given for a text, ids or messages.
 
         Text gets BOS if the model asks for it, and its control tokens are parsed. Messages go through the template.
         """
+        _refuse_unbuilt(options)
         if isinstance(prompt, str):
             return self._tokenizer.encode_prompt(prompt)
-        if _is_chat(prompt):
+        if is_chat(prompt):
             return self._template.encode(prompt)  # type: ignore[arg-type]
-        return self._checked_ids(prompt)
+        return checked_ids(prompt, self.vocabulary_size)
 
     def logits(self, ids: Ids, first: int = 0) -> NDArray[np.float32]:
         """float32 [len(ids) - first, vocabulary]: what the model expects after each token from number `first` on."""
         self._require("generate")
-        tokens = self._fitting(self._checked_ids(ids))
+        tokens = fitting(checked_ids(ids, self.vocabulary_size), self.context)
         task = Scoring(tokens, self.vocabulary_size, whole_number("first", first, 0, len(tokens) - 1))
         self._engine.run([task])
         return task.logits
@@ -129,22 +135,24 @@ class LLM:
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = Options.ignore_eos,
         speculate: bool = Options.speculate,
-        **sampling: Unpack[SamplerNames],
+        **extra: Unpack[ExtraNames],
     ) -> Reply:
         """Continue a text or ids. Without options: the 64 likeliest tokens, or up to the end of the model's turn."""
         named: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "stop": stop}
-        named |= {"ignore_eos": ignore_eos, "speculate": speculate, **sampling}
+        named |= {"ignore_eos": ignore_eos, "speculate": speculate, **extra}
         return self.generate_many([prompt], **named)[0]
 
-    def chat(
-        self, messages: Sequence[Message], tools: None = None, schema: None = None, **options: Unpack[OptionNames]
+    def chat(  # type: ignore[misc]  # `tools` and `schema` may also be given by position
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        schema: Mapping[str, Any] | None = None,
+        **options: Unpack[OptionNames],
     ) -> Reply:
         """The assistant's next turn, for messages such as {"role": "user", "content": "Hello"}."""
-        if tools or schema is not None:
-            raise Error("This version of Ferrule supports neither tools nor schemas.")
-        if not _is_chat(messages):
+        if not is_chat(messages):
             raise Error('Messages must be a list of dicts, such as [{"role": "user", "content": "Hello"}].')
-        return self.generate(messages, **options)
+        return self.generate_many([messages], **options | OptionNames(tools=tools, schema=schema))[0]
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[OptionNames]) -> list[Reply]:
         """The replies in order, each as it would be alone."""
@@ -153,37 +161,44 @@ class LLM:
         checked = Options.of(options, self.vocabulary_size)
         tasks = [self._generation(prompt, checked) for prompt in prompts]
         self._engine.run(tasks)
-        return [task.reply() for task in tasks]
+        return [Reply.of(task.mailbox.take()) for task in tasks]
 
     def stream(self, prompt: Prompt, **options: Unpack[OptionNames]) -> Generator[Piece, None, None]:
         """The reply in pieces, as it is made. Closing or dropping the iterator cancels it."""
-        task = self._generation(prompt, Options.of(options, self.vocabulary_size))
+        return iter(self.prepare(prompt, **options))
 
-        def pieces() -> Generator[Piece, None, None]:
-            try:
-                self._engine.submit([task])
-                yield from task.pieces()
-            finally:
-                task.cancel()
-
-        return pieces()
+    def prepare(self, prompt: Prompt, **options: Unpack[OptionNames]) -> Request:
+        """Check and tokenize a request without starting it. It can then be read with `async for`, or with `for`."""
+        return Request(self._engine, self._generation(prompt, Options.of(options, self.vocabulary_size)))
 
     def embed(self, texts: Iterable[str], *, normalize: bool = True, truncate: bool = False) -> NDArray[np.float32]:
         """float32 [len(texts), width], each row of length 1 unless `normalize` is off."""
+        return self.embed_counted(texts, normalize=normalize, truncate=truncate).values
+
+    def embed_counted(self, texts: Iterable[str], *, normalize: bool = True, truncate: bool = False) -> Counted:
         self._require("embed")
-        vectors = self._results(Inputs(self._tokenizer, self.context, truncate).alone(texts))
-        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30) if normalize else vectors
+        vectors, tokens = self._results(Inputs(self._tokenizer, self.context, truncate).alone(texts))
+        if normalize:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+        return Counted(vectors, tokens)
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """float32 [len(documents)]: the higher a document's score, the better it answers the query."""
+        return self.rerank_counted(query, documents, truncate=truncate).values
+
+    def rerank_counted(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> Counted:
         self._require("rerank")
         template = self.metadata.get(f"{TEMPLATE_KEY}.rerank")
-        return self._results(Inputs(self._tokenizer, self.context, truncate).paired(query, documents, template))[:, 0]
+        scores, tokens = self._results(
+            Inputs(self._tokenizer, self.context, truncate).paired(query, documents, template)
+        )
+        return Counted(scores[:, 0], tokens)
 
-    def _results(self, inputs: list[Encoded]) -> NDArray[np.float32]:
+    def _results(self, inputs: list[Encoded]) -> Counted:
         tasks = [Scoring(each.tokens, self._result_width, len(each.tokens) - 1, each.second_text) for each in inputs]
         self._engine.run(tasks)
-        return np.array([task.logits[0] for task in tasks], np.float32).reshape(-1, self._result_width)
+        values = np.array([task.logits[0] for task in tasks], np.float32).reshape(-1, self._result_width)
+        return Counted(values, sum(len(each.tokens) for each in inputs))
 
     def _require(self, use: Use) -> None:
         if self.use != use:
@@ -196,28 +211,12 @@ class LLM:
 
     def _generation(self, prompt: Prompt, options: Options) -> Generation:
         self._require("generate")
-        tokens = self._fitting(self.prompt_ids(prompt))
-        return Generation(tokens, options, self._tokenizer, self.context, chat=_is_chat(prompt))
-
-    def _checked_ids(self, ids: object) -> list[int]:
-        listed = ids.tolist() if isinstance(ids, np.ndarray) else ids
-        if not isinstance(listed, list | tuple | range):
-            raise Error(f"Expected a list of token ids, not {type(ids).__name__}.")
-        for token in listed:
-            if type(token) is not int or not 0 <= token < self.vocabulary_size:
-                whole_number("A token id", token, 0, self.vocabulary_size - 1)
-        return [int(token) for token in listed]
-
-    def _fitting(self, tokens: list[int]) -> list[int]:
-        if not tokens:
-            raise Error("The prompt is empty, and the model needs at least one token to go on from.")
-        if len(tokens) > self.context:
-            raise Error(
-                f"The prompt has {len(tokens)} tokens, and the context holds {self.context}. "
-                "Shorten it or start a new chat, or load the model with a larger context."
-            )
-        return tokens
+        _refuse_unbuilt(vars(options))
+        tokens = fitting(self.prompt_ids(prompt), self.context)
+        return Generation(tokens, options, self._tokenizer, self.context, chat=is_chat(prompt))
 
 
-def _is_chat(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+def _refuse_unbuilt(options: Mapping[str, Any]) -> None:
+    for name in ("tools", "tool_choice", "schema", "regex", "grammar", "think", "continue_final_message", "truncate"):
+        if options.get(name):
+            raise Error(f"This version of Ferrule does not support {name}.")

@@ -4,6 +4,10 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ferrule.api.prompts import PromptTooLong
 from ferrule.base.errors import Error
 from ferrule.text.tokenizer import Tokenizer
 
@@ -11,6 +15,11 @@ from ferrule.text.tokenizer import Tokenizer
 class Encoded(NamedTuple):
     tokens: list[int]
     second_text: int | None = None  # where it starts
+
+
+class Counted(NamedTuple):
+    values: NDArray[np.float32]
+    tokens: int  # that the model read, over all the texts
 
 
 class Inputs:
@@ -59,7 +68,8 @@ class Inputs:
 
     def _too_long(self, index: int, tokens: int) -> Error:
         remedy = "Shorten the query." if self._truncate else "Split it, or pass truncate=True to cut off its end."
-        return Error(f"Text {index} comes to {tokens:,} tokens, and the context holds {self._context:,}. {remedy}")
+        message = f"Text {index} comes to {tokens:,} tokens, and the context holds {self._context:,}. {remedy}"
+        return PromptTooLong(message, tokens, self._context)
 
 
 def _filled(text: str, query: str, document: str) -> str:

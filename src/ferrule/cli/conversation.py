@@ -7,8 +7,8 @@ import sys
 from ferrule.api.llm import LLM
 from ferrule.base.errors import Error
 from ferrule.cli.display import note
-from ferrule.runtime.generation import Piece
 from ferrule.runtime.options import OptionNames
+from ferrule.runtime.replies import Piece
 
 _HELP = "Enter sends, and Alt-Enter starts a new line. Ctrl-C stops a reply. /clear starts afresh. /bye or Ctrl-D ends."
 _STEERS_A_TERMINAL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-import queue
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
 from ferrule.base.errors import Error
+from ferrule.runtime.logprobs import logprob
+from ferrule.runtime.mailbox import Mailbox
 from ferrule.runtime.options import Options
+from ferrule.runtime.replies import FinishReason, Logprob, Piece, Usage
 from ferrule.runtime.sampling import Sampler
 from ferrule.runtime.speculation import Lookup
 from ferrule.runtime.task import Logits, Task
@@ -19,44 +18,16 @@ from ferrule.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
-# "stop": the model ended its turn, or a stop string came. "length": `max_tokens`, the context or memory ran out.
-FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int  # of the prompt, which did not have to be computed
-    prompt_seconds: float  # from the request to its first token
-    completion_seconds: float  # from there to its last
-
-    @property
-    def total_tokens(self) -> int:
-        return self.prompt_tokens + self.completion_tokens
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    tokens: list[int]  # without the token that ended the turn
-    finish_reason: FinishReason
-    usage: Usage
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Part of a streamed reply. Its text may be empty. Only the last has a finish reason and usage."""
-
-    text: str
-    tokens: list[int]
-    finish_reason: FinishReason | None = None
-    usage: Usage | None = None
-
 
 class Generation(Task):
-    def __init__(self, prompt: list[int], options: Options, tokenizer: Tokenizer, context: int, *, chat: bool) -> None:
-        super().__init__(list(prompt), next_output=len(prompt) - 1)
+    def __init__(
+        self, prompt: list[int], options: Options, tokenizer: Tokenizer, context: int, *, chat: bool, truncated: int = 0
+    ) -> None:
+        super().__init__(list(prompt), next_output=0 if options.prompt_logprobs else len(prompt) - 1)
+        self.mailbox, self.truncated = Mailbox(), truncated
+        self._tokenizer, self._alternatives = tokenizer, options.logprobs
+        self._prompt_logprobs = [Logprob(prompt[0], tokenizer.piece(prompt[0]), None)] * options.prompt_logprobs
+        self._logprobs: list[Logprob] = []
         self._prompt_length = len(prompt)
         # The last token is never fed back, so it needs no place in the context.
         self._limit = context + 1 if options.max_tokens is None else min(len(prompt) + options.max_tokens, context + 1)
@@ -64,7 +35,6 @@ class Generation(Task):
         self._sampler = Sampler(options, tokenizer.vocabulary.suppressed)
         self._lookup = Lookup() if options.speculate else None
         self._text = TextStream(tokenizer, () if options.stop is None else options.stop, continues=not chat)
-        self._pieces: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
         self._reason: FinishReason | None = None
         self._started = time.perf_counter()
         self._first_token: float | None = None
@@ -77,10 +47,12 @@ class Generation(Task):
         return self._lookup.draft(self.tokens, min(room, self._limit - len(self.tokens) - 1)) if self._lookup else []
 
     def consume(self, logits: Logits, draft: list[int]) -> None:
+        if not len(logits := self._score_prompt(logits)):
+            return
         before, text = len(self.tokens), ""
         for row, guess in zip(logits, [*draft, None], strict=True):
             if len(self.tokens) < self._limit:
-                text += self._add(self._sampler.sample(row, self.tokens))
+                text += self._add(row)
             if len(self.tokens) == self._limit:
                 self._reason = self._reason or "length"
             if self._reason or self.tokens[-1] != guess:
@@ -92,7 +64,22 @@ class Generation(Task):
         if self._reason:
             self._finish(text, self.tokens[before:], self._reason)
         else:
-            self._pieces.put(Piece(text, self.tokens[before:]))
+            self._send(text, self.tokens[before:])
+
+    def _score_prompt(self, logits: Logits) -> Logits:
+        """Returns the rows that follow the prompt's last token."""
+        following = self.tokens[self.next_output + 1 : self.next_output + 1 + len(logits)]
+        for row, token in zip(logits, following, strict=False):
+            self._prompt_logprobs.append(logprob(row, token, self._alternatives or 0, self._tokenizer))
+        self.next_output += len(following)
+        return logits[len(following) :]
+
+    def _send(
+        self, text: str, tokens: list[int], reason: FinishReason | None = None, usage: Usage | None = None
+    ) -> None:
+        stop = self._text.stop_string
+        self.mailbox.put(Piece(text, tokens, reason, usage, "", [], self._logprobs, self._prompt_logprobs, stop))
+        self._logprobs, self._prompt_logprobs = [], []
 
     def out_of_memory(self) -> Error | None:
         if len(self.tokens) == self._prompt_length:
@@ -105,14 +92,19 @@ class Generation(Task):
         assert self._first_token
         text += self._text.flush()
         seconds = self._first_token - self._started, time.perf_counter() - self._first_token
-        usage = Usage(self._prompt_length, len(self.tokens) - self._prompt_length, self.cached or 0, *seconds)
-        self._pieces.put(Piece(text, tokens, "stop" if self._text.stopped else reason, usage))
+        usage = Usage(
+            self._prompt_length, len(self.tokens) - self._prompt_length, self.cached or 0, *seconds, self.truncated
+        )
+        self._send(text, tokens, "stop" if self._text.stopped else reason, usage)
 
-    def _add(self, token: int) -> str:
+    def _add(self, logits: Logits) -> str:
+        token = self._sampler.sample(logits if self._alternatives is None else logits.copy(), self.tokens)
         if token in self._stop_ids:
             self._reason = "stop"
             return ""
         self.tokens.append(token)
+        if self._alternatives is not None:
+            self._logprobs.append(logprob(logits, token, self._alternatives, self._tokenizer))
         text = self._text.push(token)
         if self._text.stopped:
             self._reason = "stop"
@@ -120,22 +112,4 @@ class Generation(Task):
 
     def end(self, error: BaseException | None = None) -> None:
         super().end(error)
-        self._pieces.put(None)
-
-    def pieces(self) -> Iterator[Piece]:
-        """Each as it comes. They can be read once."""
-        while True:
-            try:
-                piece = self._pieces.get(timeout=0.5)  # on Windows, Ctrl-C cannot break a wait without a limit
-            except queue.Empty:
-                continue
-            if piece is None:
-                return self.wait()
-            yield piece
-
-    def reply(self) -> Reply:
-        pieces = list(self.pieces())
-        last = pieces[-1]
-        assert last.finish_reason and last.usage
-        text = "".join(piece.text for piece in pieces)
-        return Reply(text, self.tokens[self._prompt_length :], last.finish_reason, last.usage)
+        self.mailbox.put(None)

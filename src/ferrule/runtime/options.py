@@ -5,14 +5,33 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from ferrule.base.errors import Error, real_number, unknown_name, whole_number
 
+Effort = Literal["low", "medium", "high"]
+MOST_ALTERNATIVES = 100
 
-class SamplerNames(TypedDict, total=False):
-    """The keywords of `LLM.generate` and its relatives, for type checkers: these and those below."""
 
+class TemplateNames(TypedDict, total=False):
+    """The keywords that shape a chat's prompt, for type checkers."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    think: bool | Effort | None
+    continue_final_message: bool
+
+
+class ExtraNames(TemplateNames, total=False):
+    """The keywords of `LLM.generate` and its relatives: these and those below."""
+
+    parallel_tool_calls: bool
+    schema: Mapping[str, Any] | None
+    regex: str | None
+    grammar: str | None
+    logprobs: int | None
+    prompt_logprobs: bool
+    truncate: bool
     top_k: int
     top_p: float
     min_p: float
@@ -23,7 +42,7 @@ class SamplerNames(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
 
 
-class OptionNames(SamplerNames, total=False):
+class OptionNames(ExtraNames, total=False):
     max_tokens: int | None
     temperature: float
     seed: int | None
@@ -48,6 +67,18 @@ class Options:
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
     speculate: bool = True
+    logprobs: int | None = None  # how many alternatives come with each token's log-probability
+    prompt_logprobs: bool = False  # with as many alternatives
+    truncate: bool = False  # drop the start of a prompt that is over the context
+    schema: Mapping[str, Any] | None = None  # the answer keeps to a JSON Schema,
+    regex: str | None = None  # or to a regular expression,
+    grammar: str | None = None  # or to a grammar in GBNF
+    # The rest are for chats only.
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | None = None  # "auto", which None means too; "none"; "required"; or a tool's name
+    parallel_tool_calls: bool = True
+    think: bool | Effort | None = None  # None: as the template has it
+    continue_final_message: bool = False  # go on from the last message, an assistant's, instead of opening a turn
 
     @staticmethod
     def of(given: Mapping[str, Any], vocabulary: int) -> Options:
@@ -55,11 +86,15 @@ class Options:
         for name, value in given.items():
             if name in ("max_tokens", "seed") and (value is None or (isinstance(value, int) and value == -1)):
                 checked[name] = None  # -1 is how llama.cpp says it
+            elif name == "logprobs" and value is not None:
+                checked[name] = whole_number(name, value, 0, MOST_ALTERNATIVES)
+            elif name == "think" and not (value is None or isinstance(value, bool) or value in get_args(Effort)):
+                raise Error(f'think must be True, False, "low", "medium" or "high", not {value!r:.40}.')
             elif name in _LEAST_WHOLE:
                 checked[name] = whole_number(name, value, _LEAST_WHOLE[name])
             elif name in _RANGES:
                 checked[name] = real_number(name, value, *_RANGES[name])
-            elif name in ("ignore_eos", "speculate") and value not in (True, False):
+            elif name in _SWITCHES and value not in (True, False):
                 raise Error(f"{name} must be True or False, not {value!r:.40}.")
             elif name not in (names := [field.name for field in fields(Options)]):
                 raise unknown_name("option", name, names)
@@ -70,6 +105,7 @@ class Options:
         return Options(**checked)
 
 
+_SWITCHES = "ignore_eos", "speculate", "prompt_logprobs", "truncate", "parallel_tool_calls", "continue_final_message"
 _LEAST_WHOLE = {"max_tokens": 0, "top_k": 0, "repeat_last_n": -1, "seed": 0}
 _RANGES = {
     "temperature": (0, 1e6),

@@ -51,7 +51,7 @@ class Sampler:
     def _draw(self, logits: Logits, greatest: np.float32) -> int:
         options, tokens = self._options, None
         if 0 < options.top_k < len(logits):
-            tokens = _largest(logits, options.top_k)
+            tokens = largest(logits, options.top_k)
             logits = logits[tokens]
         with np.errstate(over="ignore"):
             odds = np.exp((logits - greatest) * np.float32(1 / max(options.temperature, 1e-30)))
@@ -68,7 +68,7 @@ def _falling(values: Logits, least: float) -> NDArray[np.int64]:
     return places[np.argsort(-values[places], kind="stable")]
 
 
-def _largest(values: Logits, count: int) -> NDArray[np.int64]:
+def largest(values: Logits, count: int) -> NDArray[np.int64]:
     return _falling(values, np.partition(values, -count)[-count])[:count]
 
 

@@ -19,14 +19,18 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, continues: bool) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that has ended the reply
         self._tokenizer = tokenizer
         self._stops = _checked_stops(stop)
-        self._stop_ids = {tokenizer.controls.ids.get(text) for text in self._stops}
+        self._stop_ids = {tokenizer.controls.ids.get(text): text for text in self._stops}
         self._stop_opening = re.compile("|".join({re.escape(text[0]) for text in self._stops}) or "(?!)")
         self._spaced = tokenizer.vocabulary.space_first and not continues
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token: int) -> str:
         """The text that is safe to show now: whole characters that cannot be the start of a stop string."""
@@ -36,7 +40,7 @@ class TextStream:
             if token not in self._stop_ids:
                 return ""
             rest = self.flush()
-            self.stopped = True
+            self.stop_string = self.stop_string or self._stop_ids[token]
             return rest
         piece, self._spaced = self._tokenizer.spell(token, self._spaced)
         return self._release(self._decoder.decode(piece))
@@ -55,8 +59,9 @@ class TextStream:
             return text
         # The stop string that ends first wins, so the result does not depend on where tokens divide the text.
         if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.stop_string = text[start:end]
+            return text[:start]
         for opening in self._stop_opening.finditer(text):
             tail = text[opening.start() :]
             nearest = bisect.bisect_left(self._stops, tail)
