@@ -152,7 +152,8 @@ class LLM:
         """The assistant's next turn, for messages such as {"role": "user", "content": "Hello"}."""
         if not is_chat(messages):
             raise Error('Messages must be a list of dicts, such as [{"role": "user", "content": "Hello"}].')
-        return self.generate_many([messages], **options | OptionNames(tools=tools, schema=schema))[0]
+        options["tools"], options["schema"] = tools, schema
+        return self.generate(messages, **options)
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[OptionNames]) -> list[Reply]:
         """The replies in order, each as it would be alone."""
