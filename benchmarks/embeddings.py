@@ -16,8 +16,7 @@ from peer import print_header, print_row
 
 import ferrule
 from ferrule.base.machine import usable_cores
-from ferrule.store.names import parse
-from ferrule.store.resolve import original
+from ferrule.store.resolve import original, parse
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path, help="to take the sentences from")

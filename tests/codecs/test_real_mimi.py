@@ -7,8 +7,7 @@ from support.codecs import mimi_reference, voice
 from support.models import decibels
 
 import ferrule
-from ferrule.store.names import parse
-from ferrule.store.resolve import original, resolve
+from ferrule.store.resolve import original, parse, resolve
 
 MIMI = "kyutai/mimi"
 

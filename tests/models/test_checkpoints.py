@@ -14,8 +14,7 @@ from support.samples import noise
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import ferrule
-from ferrule.store.names import parse
-from ferrule.store.resolve import original, resolve
+from ferrule.store.resolve import original, parse, resolve
 
 IDS = random_ids(150)
 SPECIAL = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 257)

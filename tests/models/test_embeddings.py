@@ -15,8 +15,7 @@ from support.samples import noise
 from support.vocabularies import varied_texts
 
 import ferrule
-from ferrule.store.names import parse
-from ferrule.store.resolve import original, resolve
+from ferrule.store.resolve import original, parse, resolve
 
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = [PROSE, "a", *PROSE.split(". ")]

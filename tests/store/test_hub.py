@@ -4,41 +4,13 @@ import shutil
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 from support.command_line import invoke, spawn
-from support.mock_hub import MockHub
-from support.samples import checkpoint_folder, contents, llama_shapes, sample_file
+from support.samples import contents, sample_file
 
 import ferrule.gguf
 from ferrule import Error
 from ferrule.store.resolve import resolve
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    hub = MockHub(tmp_path / "served")
-    checkpoint_folder(hub.root / "owner/tiny", shards=2)
-    (hub.root / "owner/tiny/pytorch_model.bin").touch()
-    (files := hub.root / "owner/tiny-GGUF").mkdir()
-    (files / "Q8_0").mkdir()
-    llama_shapes(files / "tiny-f16.gguf")
-    with ferrule.gguf.open(sample_file(files / "tiny-Q4_K_M.gguf")) as file:
-        ferrule.gguf.write_shards(files / "Q8_0/tiny-Q8_0", file.typed_metadata, file.tensors, max_tensors=2)
-
-    settings = {"FERRULE_HOME": tmp_path / "home", "HF_HOME": tmp_path / "shared", "HF_ENDPOINT": hub.address}
-    for name in [name for name in os.environ if name.startswith("HF_")]:
-        monkeypatch.delenv(name)
-    for name, value in (settings | {"NO_PROXY": "127.0.0.1", "HF_XET_CACHE": tmp_path / "xet"}).items():
-        monkeypatch.setenv(name, str(value))
-    # The library reads its settings when it is imported.
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", hub.address)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(hf_api.api, "endpoint", hub.address)
-    yield hub
-    hub.stop()
 
 
 def test_a_gguf_repository_yields_one_type_with_all_its_shards(hub, tmp_path):

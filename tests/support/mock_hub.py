@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 class MockHub(ThreadingHTTPServer):
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.root, self.requests = root, []
+        self.root, self.requests, self.commit = root, [], "1" * 40
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -43,7 +43,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(403, {"X-Error-Code": "GatedRepo"})
         else:
             content = (folder / found[2]).read_bytes()
-            self.reply(200, {"X-Repo-Commit": "1" * 40, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}, content)
+            self.reply(
+                200, {"X-Repo-Commit": self.server.commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}, content
+            )
 
     do_HEAD = do_GET
 

@@ -48,8 +48,7 @@ def smol_in_transformers():
     import torch
     import transformers
 
-    from ferrule.store.names import parse
-    from ferrule.store.resolve import original
+    from ferrule.store.resolve import original, parse
 
     return transformers.AutoModelForCausalLM.from_pretrained(Path(original(parse(SMOL))), dtype=torch.float32).eval()
 

@@ -9,7 +9,11 @@ import typer
 from ferrule.base.errors import Error
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A .gguf file, a checkpoint folder, or owner/repo[:TYPE] on the hub.")
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A .gguf file, a checkpoint folder, owner/repo[:TYPE] on the hub, or a name from `ferrule list`.",
+    ),
 ]
 Output = Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")]
 Device = Annotated[str, typer.Option(help="auto, cpu or reference; or several, in order of preference.")]

@@ -42,8 +42,7 @@ def convert(
     from ferrule.formats import file_types, tensor_types
     from ferrule.gguf.writer import check_destination
     from ferrule.store.conversions import usual_type
-    from ferrule.store.names import parse
-    from ferrule.store.resolve import original
+    from ferrule.store.resolve import original, parse
 
     # Whatever can be refused is refused before a download.
     name = parse(model)

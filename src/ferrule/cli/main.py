@@ -23,9 +23,13 @@ from ferrule.cli.edit import edit
 from ferrule.cli.inspect import inspect
 from ferrule.cli.run import run
 from ferrule.cli.shards import merge, split
+from ferrule.cli.store import list_models, pull, rm
 
 COMMANDS: list[Callable[..., None]] = [
     run,
+    pull,
+    list_models,
+    rm,
     encode,
     decode,
     convert,
@@ -45,7 +49,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in COMMANDS:
-    app.command()(command)
+    app.command({list_models: "list"}.get(command))(command)
 
 
 def _show_version(wanted: bool) -> None:
