@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import cached_property
+from types import EllipsisType
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -27,7 +27,7 @@ from ferrule.runtime.generation import Generation
 from ferrule.runtime.options import ExtraNames, OptionNames, Options, TemplateNames
 from ferrule.runtime.replies import Piece, Reply
 from ferrule.runtime.task import Scoring
-from ferrule.store.resolve import resolve
+from ferrule.store.resolve import Named, locate
 from ferrule.text.chat import TEMPLATE_KEY, ChatTemplate, has_chat_template
 from ferrule.text.messages import Message
 from ferrule.text.tokenizer import Tokenizer
@@ -44,7 +44,8 @@ _USES = {
 class LLM:
     """A loaded language model. Any number of threads may call it, and their requests are batched together.
 
-    `model` is a GGUF file, a checkpoint folder, or `owner/repo[:TYPE]` on the Hugging Face hub. `context` is the most
+    `model` is a GGUF file, a checkpoint folder, `owner/repo[:TYPE]` on the Hugging Face hub, or a stored model, whose
+    system prompt, messages and parameters (`preset`) apply unless a call gives its own. `context` is the most
     tokens in one sequence, by default as many as the model was trained on; memory is taken only as they are used.
     `chunk` is the most tokens in one step, which bounds how long a prompt holds up replies under way. `adapters` are
     paths, `LoRA`s or `ControlVector`s. `pooling` ("mean", "cls" or "last") loads any model for `embed`.
@@ -52,7 +53,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: Named,
         device: str = "auto",
         threads: int | None = None,
         context: int | None = None,
@@ -67,7 +68,8 @@ class LLM:
         if pooling is not None and str(pooling).lower() not in _POOLINGS:
             raise unknown_name("pooling", str(pooling), _POOLINGS)
         adapters = adapters if isinstance(adapters, Iterable) and not isinstance(adapters, str) else [adapters]
-        self.path = resolve(model)
+        stored = locate(model)
+        self.path, self.preset, adapters = stored.path, stored.preset, [*stored.adapters, *adapters]
         with gguf.open(self.path) as file:
             family_for_file(file, LanguageFamily)  # before its tokenizer could be refused instead
             self.metadata = file.metadata
@@ -115,7 +117,7 @@ class LLM:
         if isinstance(prompt, str):
             return self._tokenizer.encode_prompt(prompt)
         if is_chat(prompt):
-            return self._template.encode(prompt)  # type: ignore[arg-type]
+            return self._template.encode(self.preset.conversation(prompt))  # type: ignore[arg-type]
         return checked_ids(prompt, self.vocabulary_size)
 
     def logits(self, ids: Ids, first: int = 0) -> NDArray[np.float32]:
@@ -129,8 +131,8 @@ class LLM:
     def generate(
         self,
         prompt: Prompt,
-        max_tokens: int | None = Options.max_tokens,
-        temperature: float = Options.temperature,
+        max_tokens: int | EllipsisType | None = ...,
+        temperature: float | EllipsisType = ...,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = Options.ignore_eos,
@@ -159,7 +161,7 @@ class LLM:
         """The replies in order, each as it would be alone."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise Error("generate_many takes a list of prompts. For one prompt, use generate.")
-        checked = Options.of(options, self.vocabulary_size)
+        checked = Options.of(self.preset.beneath(options), self.vocabulary_size)
         tasks = [self._generation(prompt, checked) for prompt in prompts]
         self._engine.run(tasks)
         return [Reply.of(task.mailbox.take()) for task in tasks]
@@ -170,7 +172,9 @@ class LLM:
 
     def prepare(self, prompt: Prompt, **options: Unpack[OptionNames]) -> Request:
         """Check and tokenize a request without starting it. It can then be read with `async for`, or with `for`."""
-        return Request(self._engine, self._generation(prompt, Options.of(options, self.vocabulary_size)))
+        return Request(
+            self._engine, self._generation(prompt, Options.of(self.preset.beneath(options), self.vocabulary_size))
+        )
 
     def embed(self, texts: Iterable[str], *, normalize: bool = True, truncate: bool = False) -> NDArray[np.float32]:
         """float32 [len(texts), width], each row of length 1 unless `normalize` is off."""

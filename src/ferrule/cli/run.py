@@ -16,6 +16,7 @@ def _option(help: str, *names: str) -> Any:
 
 
 def run(
+    command: typer.Context,
     model: Model,
     prompt: Annotated[
         list[str] | None, typer.Argument(metavar="[PROMPT]", help="Without one, chat. Piped input is added to it.")
@@ -76,6 +77,9 @@ def run(
     if not text and (prompt or not typed):
         raise Error("The prompt is empty. Give one as an argument, pipe one in, or run this in a terminal to chat.")
     with LLM(model, device, threads, context, adapters=adapters) as llm:
+        for name in llm.preset.options:  # a stored model's parameters come before this command's defaults
+            if getattr(command.get_parameter_source(name), "name", None) == "DEFAULT":
+                del options[name]  # type: ignore[misc]
         conversation = Conversation(llm, options, system=system, raw=raw, verbose=verbose)
         if text:
             conversation.answer(text)

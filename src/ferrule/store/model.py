@@ -47,6 +47,13 @@ class Preset:
         """The parameters that shape a reply, as keywords of `LLM.generate`."""
         return as_options(self.parameters)
 
+    def beneath(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's options, and these where it gives none. `...` is not a choice, nor is None for `seed` or `stop`."""
+        unchosen = (
+            name for name, value in given.items() if value is ... or (value is None and name in ("seed", "stop"))
+        )
+        return self.options | {name: given[name] for name in given.keys() - set(unchosen)}
+
     def conversation(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         """`messages` after the stored ones. A system message at their start takes the place of the stored one."""
         if messages and isinstance(messages[0], Mapping) and messages[0].get("role") in ("system", "developer"):

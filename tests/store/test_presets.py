@@ -1,0 +1,48 @@
+"""A stored model brings its system prompt, messages, parameters and adapters wherever it is used."""
+
+import pytest
+from support.command_line import invoke, spawn
+from support.ollama_store import add_model
+
+import ferrule
+
+QUESTION = {"role": "user", "content": "Why?"}
+SYSTEM = {"role": "system", "content": "Be brief."}
+EXAMPLES = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+
+
+@pytest.fixture(scope="module")
+def plain(small_model):
+    return ferrule.LLM(small_model)
+
+
+def test_the_system_prompt_and_the_messages_open_each_chat(ollama_store, small_model, plain):
+    add_model(ollama_store, "tuned:latest", small_model, system=SYSTEM["content"], messages=EXAMPLES)
+    llm, own = ferrule.LLM("Tuned"), {"role": "system", "content": "Ramble."}
+    assert llm.prompt_ids([QUESTION]) == plain.prompt_ids([SYSTEM, *EXAMPLES, QUESTION])
+    assert llm.prompt_ids([own, QUESTION]) == plain.prompt_ids([own, *EXAMPLES, QUESTION])
+    assert llm.prompt_ids("Why?") == plain.prompt_ids("Why?")
+
+
+def test_parameters_apply_unless_the_call_gives_its_own(ollama_store, small_model, plain):
+    sampled = {"temperature": 2.0, "seed": 3, "top_k": 30}
+    expected = plain.chat([QUESTION], max_tokens=80, **sampled)
+    stop = next(letter for letter in expected.text[20:] if letter.isascii() and letter not in expected.text[:20])
+    add_model(ollama_store, "warm:latest", small_model, params=sampled | {"num_predict": 80, "num_ctx": 2})
+    add_model(ollama_store, "short:latest", small_model, params=sampled | {"stop": [stop]})
+    llm = ferrule.LLM("warm")
+    assert llm.chat([QUESTION]).tokens == expected.tokens and len(expected.tokens) > 64
+    assert "".join(piece.text for piece in llm.stream([QUESTION])) == expected.text
+    assert llm.generate([QUESTION], 64, 0).tokens == plain.chat([QUESTION]).tokens
+    assert ferrule.LLM("short").chat([QUESTION]).text == expected.text.partition(stop)[0]
+
+    def printed(*arguments):
+        return invoke("run", *arguments, "Why?").stdout
+
+    assert printed("warm") == printed(small_model, "--max-tokens=80", "--temperature=2", "--seed=3", "--top-k=30")
+    assert printed("warm", "--temperature=0") == printed(small_model, "--max-tokens=80") != printed("warm")
+
+
+def test_a_name_that_is_nowhere_says_how_to_get_it():
+    result = spawn("run", "llama3.2", "Hello")
+    assert result.returncode == 1 and "`ollama pull llama3.2`" in result.stderr
