@@ -3,6 +3,7 @@ import os
 import pytest
 from huggingface_hub import constants, hf_api
 from support.mock_hub import MockHub
+from support.ollama import Ollama
 from support.samples import checkpoint_folder, llama_shapes, sample_file
 
 import ferrule.gguf
@@ -45,3 +46,16 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(hf_api.api, "endpoint", hub.address)
     yield hub
     hub.stop()
+
+
+@pytest.fixture(scope="session")
+def running_ollama(tmp_path_factory):
+    with Ollama(tmp_path_factory.mktemp("ollama")) as running:
+        yield running
+
+
+@pytest.fixture
+def ollama(running_ollama, ollama_store, monkeypatch):
+    """The real program, whose store Ferrule then reads."""
+    monkeypatch.setenv("OLLAMA_MODELS", str(running_ollama.store))
+    return running_ollama

@@ -16,6 +16,7 @@ from ferrule.api.llm import LLM
 from ferrule.base.errors import Error
 from ferrule.base.machine import free_memory
 from ferrule.base.progress import progress_bar
+from ferrule.models.dialects import standard
 from ferrule.runtime.engine import IDLE_CACHE_BYTES
 from ferrule.text.tokenizer import Tokenizer
 
@@ -66,10 +67,10 @@ def compare(
     """Score each model, the first being the base, on the second half of each window of the text."""
     scores = []
     with gguf.open(paths[0]) as file:
-        tokenizer = Tokenizer(file.metadata)
+        tokenizer = Tokenizer(standard(file).metadata)
     for path in paths:
         with gguf.open(path) as file:
-            if file.metadata.get("tokenizer.ggml.tokens") != tokenizer.vocabulary.tokens:
+            if standard(file).metadata.get("tokenizer.ggml.tokens") != tokenizer.vocabulary.tokens:
                 raise Error(f"{path} and {paths[0]} have different vocabularies, so their outputs cannot be compared.")
             scores.append(Score(path, sum(shard.stat().st_size for shard in file.paths)))
     windows, first = _windows(tokenizer, text, window)[:most], window // 2

@@ -19,6 +19,7 @@ from ferrule.base.errors import Error, unknown_name, whole_number
 from ferrule.convert.adapters import Adapter, open_adapters
 from ferrule.layers.pooling import Pooling
 from ferrule.models.assembly import LONGEST_CONTEXT, Use, language_model, model_settings
+from ferrule.models.dialects import standard
 from ferrule.models.family import LanguageFamily
 from ferrule.models.registry import family_for_file
 from ferrule.runtime.devices import open_devices, place
@@ -70,7 +71,8 @@ class LLM:
         adapters = adapters if isinstance(adapters, Iterable) and not isinstance(adapters, str) else [adapters]
         stored = locate(model)
         self.path, self.preset, adapters = stored.path, stored.preset, [*stored.adapters, *adapters]
-        with gguf.open(self.path) as file:
+        with gguf.open(self.path) as written:
+            file = standard(written)
             family_for_file(file, LanguageFamily)  # before its tokenizer could be refused instead
             self.metadata = file.metadata
             self._tokenizer = Tokenizer(file.metadata)

@@ -60,19 +60,19 @@ def arrange(settings: ModelSettings, tensors: Tensors) -> Tensors:
     return result
 
 
-def _mxfp4(blocks: LazyTensor, scales: LazyTensor | None) -> LazyTensor:
+def mxfp4_blocks(scales: NDArray[np.uint8], pairs: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """In the checkpoint a byte holds two neighbours, and in GGUF two weights that are half a block apart."""
+    first, second, out = pairs[..., :8], pairs[..., 8:], np.empty((*pairs.shape[:-1], 17), np.uint8)
+    out[..., 0], out[..., 1::2], out[..., 2::2] = scales, first & 15 | second << 4, first >> 4 | second & 240
+    return out
+
+
+def _mxfp4(blocks: LazyTensor, scales: LazyTensor | None) -> LazyTensor:
     if not scales or len(scales.shape) != 3 or blocks.shape != (*scales.shape, 16):
         raise Error("The checkpoint's MXFP4 blocks and their scales do not fit each other. Download it again.")
 
     def read(start: int, stop: int) -> NDArray[np.uint8]:
-        pairs = blocks.read(start, stop)
-        first, second, out = pairs[..., :8], pairs[..., 8:], np.empty((*pairs.shape[:-1], 17), np.uint8)
-        out[..., 0], out[..., 1::2], out[..., 2::2] = (
-            scales.read(start, stop),
-            first & 15 | second << 4,
-            first >> 4 | second & 240,
-        )
+        out = mxfp4_blocks(scales.read(start, stop), blocks.read(start, stop))
         return out.reshape(*out.shape[:2], -1)
 
     return Packed.holding(LazyTensor((*blocks.shape[:2], blocks.shape[2] * 17), read), TENSOR_TYPES["MXFP4"])
