@@ -1,10 +1,13 @@
 """A stored model brings its system prompt, messages, parameters and adapters wherever it is used."""
 
+import numpy as np
 import pytest
 from support.command_line import invoke, spawn
-from support.ollama_store import add_model
+from support.ollama_store import add_model, digest_of
+from support.samples import foreign_file, noise
 
 import ferrule
+from ferrule.store import catalog
 
 QUESTION = {"role": "user", "content": "Why?"}
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -41,6 +44,18 @@ def test_parameters_apply_unless_the_call_gives_its_own(ollama_store, small_mode
 
     assert printed("warm") == printed(small_model, "--max-tokens=80", "--temperature=2", "--seed=3", "--top-k=30")
     assert printed("warm", "--temperature=0") == printed(small_model, "--max-tokens=80") != printed("warm")
+
+
+def test_adapters_come_with_their_model_and_its_copies(ollama_store, small_model, plain, tmp_path, home):
+    factors = {"blk.0.attn_v.weight.lora_a": noise(2, 256), "blk.0.attn_v.weight.lora_b": noise(64, 2) * 99}
+    lora = foreign_file(tmp_path / "lora.gguf", {"general.type": "adapter", "adapter.type": "lora"}, factors)
+    add_model(ollama_store, "adapted:latest", small_model, adapter=lora)
+    add_model(ollama_store, "base:latest", small_model)
+    catalog.add_blob(digest := digest_of(lora.read_bytes()), [lora.read_bytes()])
+    expected = ferrule.LLM(small_model, "reference", adapters=lora).logits([1, 2])
+    assert abs(expected - plain.logits([1, 2])).max() > 0.3
+    for model in ("adapted", catalog.copy("adapted", "a"), catalog.create("b", source="base", adapters={"x": digest})):
+        np.testing.assert_array_equal(ferrule.LLM(model, "reference").logits([1, 2]), expected)
 
 
 def test_a_name_that_is_nowhere_says_how_to_get_it():

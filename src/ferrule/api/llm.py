@@ -74,7 +74,7 @@ class LLM:
         with gguf.open(self.path) as written:
             file = standard(written)
             family_for_file(file, LanguageFamily)  # before its tokenizer could be refused instead
-            self.metadata = file.metadata
+            self.metadata = self.preset.over(file.metadata)
             self._tokenizer = Tokenizer(file.metadata)
             settings = model_settings(file, self._tokenizer.size, context)
             trained = settings.count("context_length", context, most=1 << 32)

@@ -106,7 +106,7 @@ def create(
         renderer=renderer or ("" if template else old.renderer),
         licenses=[*old.licenses, *licenses],
     )
-    _check(replace(preset, parameters=parameters or {}, messages=messages or ()))
+    _check(replace(preset, parameters=parameters or {}, messages=messages or (), template=template or ""))
     with explained(name):
         added = [*(base.adapters if base else ()), *creation.adapters_from_uploads(adapters or {})]
         if not base:
@@ -196,9 +196,14 @@ def _not_found(name: str) -> NotFound:
 
 def _check(preset: Preset) -> None:
     from ferrule.runtime.options import Options
+    from ferrule.store.templates.go_to_jinja import to_jinja
     from ferrule.text.messages import checked_messages
 
     Options.of(preset.options, vocabulary=0)
+    try:
+        to_jinja(preset.template)
+    except Error as error:
+        raise Error(f"The template cannot be used: {error}") from None
     if preset.messages:
         checked_messages(preset.messages)
 

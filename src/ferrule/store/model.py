@@ -54,6 +54,14 @@ class Preset:
         )
         return self.options | {name: given[name] for name in given.keys() - set(unchosen)}
 
+    def over(self, metadata: dict[str, Any]) -> dict[str, Any]:
+        """A file's metadata, with this template in place of its own."""
+        if not self.template and not self.renderer:
+            return metadata
+        from ferrule.store.templates.choice import with_template
+
+        return with_template(metadata, self.template, self.renderer)
+
     def conversation(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
         """`messages` after the stored ones. A system message at their start takes the place of the stored one."""
         if messages and isinstance(messages[0], Mapping) and messages[0].get("role") in ("system", "developer"):
