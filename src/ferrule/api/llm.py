@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import gguf
+from ferrule.api.prompter import Prompter
 from ferrule.api.prompts import Ids, Prompt, checked_ids, fitting, is_chat
 from ferrule.api.request import Request
 from ferrule.api.texts import Counted, Encoded, Inputs
@@ -29,7 +30,7 @@ from ferrule.runtime.options import ExtraNames, OptionNames, Options, TemplateNa
 from ferrule.runtime.replies import Piece, Reply
 from ferrule.runtime.task import Scoring
 from ferrule.store.resolve import Named, locate
-from ferrule.text.chat import TEMPLATE_KEY, ChatTemplate, has_chat_template
+from ferrule.text.chat import TEMPLATE_KEY, has_chat_template
 from ferrule.text.messages import Message
 from ferrule.text.tokenizer import Tokenizer
 
@@ -85,6 +86,7 @@ class LLM:
         self.device, self.context = backend.name, settings.context
         self.use, self._result_width = built.use, built.graph.result.size
         self.vocabulary_size = self._tokenizer.size
+        self._prompter = Prompter(self.metadata, self._tokenizer, self.context)
         if self.context > trained:
             _log.warning("This model was trained on %d tokens of context. Past them its replies degrade.", trained)
 
@@ -100,8 +102,10 @@ class LLM:
 
     @cached_property
     def capabilities(self) -> frozenset[str]:
-        """Those of "chat", "tools" and "thinking" that the model's template provides for."""
-        return frozenset(["chat"] if self.use == "generate" and has_chat_template(self.metadata) else [])
+        """Any of "chat", "tools" and "thinking"."""
+        if self.use != "generate" or not has_chat_template(self.metadata):
+            return frozenset()
+        return frozenset(["chat", "tools", *["thinking"] * self._prompter.template.renderer.thinks])
 
     def tokenize(self, text: str) -> list[int]:
         """No BOS is added, and the text of a control token stays plain text."""
@@ -115,12 +119,7 @@ class LLM:
 
         Text gets BOS if the model asks for it, and its control tokens are parsed. Messages go through the template.
         """
-        _refuse_unbuilt(options)
-        if isinstance(prompt, str):
-            return self._tokenizer.encode_prompt(prompt)
-        if is_chat(prompt):
-            return self._template.encode(self.preset.conversation(prompt))  # type: ignore[arg-type]
-        return checked_ids(prompt, self.vocabulary_size)
+        return self._prompter.encode(prompt, Options.of(options, self.vocabulary_size)).ids
 
     def logits(self, ids: Ids, first: int = 0) -> NDArray[np.float32]:
         """float32 [len(ids) - first, vocabulary]: what the model expects after each token from number `first` on."""
@@ -212,18 +211,6 @@ class LLM:
             pooled = ' To embed with it, load it with pooling="mean" or "last".' * (use == "embed")
             raise Error(f"{self.path.name} is {_USES[self.use]}, and cannot {use}.{pooled}")
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.metadata, self._tokenizer)
-
     def _generation(self, prompt: Prompt, options: Options) -> Generation:
         self._require("generate")
-        _refuse_unbuilt(vars(options))
-        tokens = fitting(self.prompt_ids(prompt), self.context)
-        return Generation(tokens, options, self._tokenizer, self.context, chat=is_chat(prompt))
-
-
-def _refuse_unbuilt(options: Mapping[str, Any]) -> None:
-    for name in ("tools", "tool_choice", "schema", "regex", "grammar", "think", "continue_final_message", "truncate"):
-        if options.get(name):
-            raise Error(f"This version of Ferrule does not support {name}.")
+        return Generation(self._prompter.prepare(prompt, options), options, self._tokenizer, self.context)

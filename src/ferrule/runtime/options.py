@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, TypedDict, get_args
 
 from ferrule.base.errors import Error, real_number, unknown_name, whole_number
+from ferrule.text.renderer import Effort, Think
 
-Effort = Literal["low", "medium", "high"]
 MOST_ALTERNATIVES = 100
 
 
@@ -18,7 +18,7 @@ class TemplateNames(TypedDict, total=False):
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | None
-    think: bool | Effort | None
+    think: Think
     continue_final_message: bool
 
 
@@ -77,7 +77,7 @@ class Options:
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | None = None  # "auto", which None means too; "none"; "required"; or a tool's name
     parallel_tool_calls: bool = True
-    think: bool | Effort | None = None  # None: as the template has it
+    think: Think = None  # None: as the template has it
     continue_final_message: bool = False  # go on from the last message, an assistant's, instead of opening a turn
 
     @staticmethod

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ferrule.text.tools import ToolCallDelta, parsed_object
+from ferrule.text.messages import parsed_object
+from ferrule.text.tools import ToolCallDelta
 
 # "stop": the model ended its turn, or a stop string came. "tool_calls": it ended with calls, all of them whole.
 # "length": `max_tokens`, the context or memory ran out.

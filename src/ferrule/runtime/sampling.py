@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
+from ferrule.runtime.constraint import Constraint
 from ferrule.runtime.options import Options
 from ferrule.runtime.task import Logits, check_finite
 
@@ -24,14 +25,19 @@ class Sampler:
         bias = {**dict.fromkeys(suppressed, -np.inf), **(options.logit_bias or {})}
         self._biased, self._bias = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
 
-    def sample(self, logits: Logits, history: list[int]) -> int:
+    def sample(self, logits: Logits, history: list[int], constraint: Constraint | None = None) -> int:
         """Overwrites `logits`."""
         check_finite(logits)
         self._adjust(logits, history)
-        token = int(logits.argmax())
+        token = constraint.forced[0] if constraint and constraint.forced else int(logits.argmax())
+        drawn = self._options.temperature > 0 and not (constraint and constraint.forced)
+        # The likeliest token of all, if it is allowed, is the likeliest of those allowed.
+        if constraint and not constraint.forced and (drawn or not constraint.allows(token)):
+            constraint.mask(logits)
+            token = int(logits.argmax())
         if logits[token] == -np.inf:
-            raise Error("logit_bias rules out every token.")
-        if self._options.temperature > 0:
+            raise Error("logit_bias rules out every token" + (" that the grammar allows." if constraint else "."))
+        if drawn:
             token = self._draw(logits, logits[token])
         self._counts[token] += 1
         return token

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ferrule.base.errors import Error
@@ -40,7 +40,7 @@ class Tokenizer:
         self._types = vocabulary.types.tobytes()  # quicker to index than an array
         self._pieces: dict[int, bytes] = {}
         added = () if vocabulary.wordpiece else vocabulary.texts_of(TokenType.USER_DEFINED).values()
-        self._added = Markers({self.piece(token).decode(errors="replace"): token for token in added})
+        self.added = Markers({self.piece(token).decode(errors="replace"): token for token in added})
         self._encoder = (wordpiece.load_encoder if vocabulary.wordpiece else bpe.load_encoder)(vocabulary)
         self._known_bytes = bytes(
             byte
@@ -62,11 +62,25 @@ class Tokenizer:
         """A raw prompt: control tokens are parsed, and it begins with BOS if the model asks for that."""
         return self.encode_parts(self.controls.split(_checked(text)))
 
-    def encode_parts(self, parts: Sequence[Part]) -> list[int]:
-        """A prompt that is already cut into control tokens and the plain text between them."""
-        ids = self._encode([[_checked(part) if isinstance(part, str) else part for part in parts]])[0]
+    def encode_parts(self, parts: Sequence[Part], restore: Callable[[str], str] = str) -> list[int]:
+        """A prompt that is already cut into control tokens and the plain text between them.
+
+        `restore` changes that text once the added tokens, too, have been found in it.
+        """
+        ids = self._encode([[_checked(part) if isinstance(part, str) else part for part in parts]], restore)[0]
         first = next((part for part in parts if not isinstance(part, str) or part.strip()), None)
         return ids if self.bos in (first, *ids[:1]) else self.opening + ids
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Plain text from the middle of another, before which SentencePiece puts no space."""
+        ids: list[int] = []
+        for part in self.added.split(text):
+            if isinstance(part, str):
+                marked = part.replace(" ", SPACE_MARK) if self.vocabulary.sentencepiece else part
+                ids += self._encoder.encode(marked, add_special_tokens=False).ids
+            else:
+                ids.append(part)
+        return ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """Control tokens are shown as their text, and bytes that are not UTF-8 as U+FFFD."""
@@ -99,6 +113,14 @@ class Tokenizer:
         """Whether a token has no place in a reply's text: most control tokens, and padding of the vocabulary."""
         return self._types[self._in_range(token)] in _SILENT_TYPES and token not in self.vocabulary.shown_controls
 
+    def without_text(self) -> list[int]:
+        """The control tokens, and padding of the vocabulary."""
+        return [token for token, kind in enumerate(self._types) if kind in _SILENT_TYPES]
+
+    def pieces(self) -> list[bytes]:
+        """Every token's, without keeping them."""
+        return [self._read_piece(token) for token in range(self.size)]
+
     def _in_range(self, token: int) -> int:
         if not 0 <= token < self.size:
             raise Error(f"Token id {token} is outside this model's vocabulary, which runs from 0 to {self.size - 1}.")
@@ -117,10 +139,10 @@ class Tokenizer:
             return text.encode()
         return bytes(_LETTER_BYTES[letter] for letter in text)
 
-    def _encode(self, inputs: Sequence[Sequence[Part]]) -> list[list[int]]:
+    def _encode(self, inputs: Sequence[Sequence[Part]], restore: Callable[[str], str] = str) -> list[list[int]]:
         cuts = [self._cut(parts) for parts in inputs]
         texts = [
-            self._prepare(part, first=index == 0)
+            self._prepare(restore(part), first=index == 0)
             for cut in cuts
             for index, part in enumerate(cut)
             if isinstance(part, str)
@@ -137,7 +159,7 @@ class Tokenizer:
         """The added tokens, too, become parts of their own."""
         cut: list[Part] = []
         for part in self._stripped(parts):
-            cut += self._added.split(part) if isinstance(part, str) else (part,)
+            cut += self.added.split(part) if isinstance(part, str) else (part,)
         return self._stripped(cut)
 
     def _stripped(self, parts: Sequence[Part]) -> Sequence[Part]:
