@@ -89,6 +89,24 @@ def test_a_name_is_never_a_path_and_finding_never_downloads(hub, file, ollama_st
     assert not hub.requests and file.exists()
 
 
+def test_what_a_name_means_when_several_things_have_it(hub, file, ollama_store, monkeypatch):
+    monkeypatch.chdir(file.parent)
+    add_model(ollama_store, "mine:v1", file)
+    add_model(ollama_store, "owner/tiny-GGUF:latest", file, host="hf.co")
+    (file.parent / "mine").mkdir()
+    assert resolve("mine:v1").is_relative_to(ollama_store)
+    checkpoint_folder(file.parent / "mine")
+    with pytest.raises(Error, match="Unknown file type"):
+        resolve("mine:v1")
+
+    assert resolve("owner/tiny-GGUF").is_relative_to(ollama_store) and not hub.requests
+    invoke("convert", "owner/tiny-GGUF", "out.gguf")
+    assert hub.downloaded == ["tiny-f16.gguf"]
+    invoke("pull", "owner/tiny-GGUF:F16")
+    invoke("rm", "owner/tiny-GGUF:F16")
+    assert "hub" not in listed().values()
+
+
 def test_records_without_names_are_listed_and_their_downloads_are_left(hub, home):
     paths = resolve("owner/tiny-GGUF"), resolve("owner/tiny:F16"), resolve("owner/tiny")
     shutil.rmtree(home / "receipts")

@@ -17,7 +17,7 @@ from ferrule.store.model import NotFound
 
 _UNUSED_SECONDS = 24 * 3600
 _SPARE_BYTES = 1 << 28  # an upload never fills the disk
-_OURS = re.compile(r"sha256-[0-9a-f]{64}|made-[0-9a-f]{16}\.gguf|\.[0-9a-f]{16}\.partial")
+_OURS = re.compile(r"sha256-[0-9a-f]{64}|made-[0-9a-f]{16}\.gguf|\.[0-9a-f]{16}\.partial|staged-\w{8}")
 
 
 def folder() -> Path:
@@ -86,4 +86,4 @@ def prune() -> None:
             for path in filter(is_ours, set(folder().glob("*")) - records.in_use()):
                 with contextlib.suppress(OSError):
                     if time.time() - path.stat().st_ctime > _UNUSED_SECONDS:
-                        path.unlink()
+                        (shutil.rmtree if path.is_dir() else os.unlink)(path)

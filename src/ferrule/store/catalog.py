@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.base.errors import Error
-from ferrule.base.files import home
 from ferrule.formats.file_types import file_type
 from ferrule.store import blobs, conversions, created, names, ollama, pulled, receipts, records
 from ferrule.store.blobs import add_blob, has_blob
-from ferrule.store.model import Entry, Model, NotFound, Preset, Progress
+from ferrule.store.model import Entry, Model, NotFound, Preset, Progress, explained
 
 __all__ = [
     "Model",
@@ -140,6 +139,8 @@ def delete(name: str) -> list[Path]:
         if entry and entry.origin == "ollama":
             raise Error(f"{entry.name} belongs to Ollama. Remove it with `ollama rm {entry.name}`.")
         doomed = [entry.record] if entry else []
+        if entry and entry.origin == "hub":  # `ferrule convert` keeps a record of its own
+            doomed = [each.record for each in pulled.entries() if names.key(each.name) == names.key(entry.name)]
         # A checkpoint goes with its last conversion. One that has none goes by the name of its repository.
         if repository and (entry.record.name.startswith("converted-") if entry else not repository.tag):
             doomed += pulled.unneeded_checkpoint(repository, doomed)
@@ -164,16 +165,6 @@ def lookup(name: str) -> Entry | None:
     bare = names.key(f"{repository.place}:{repository.tag or 'latest'}")
     alike = (each for each in entries if names.key(each.name) in (f"hf.co/{bare}", each.origin == "hub" and bare))
     return pulled.lookup(repository) or next(alike, None)
-
-
-@contextlib.contextmanager
-def explained(name: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Error(
-            f"{name} could not be prepared: {error}. Ferrule keeps models in {home()}; FERRULE_HOME moves it."
-        ) from error
 
 
 def nearest(name: str) -> str:

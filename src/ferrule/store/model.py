@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from ferrule.base.errors import Error
+from ferrule.base.files import home
 from ferrule.store.parameters import as_options
 
 Origin = Literal["path", "hub", "converted", "created", "ollama"]
@@ -19,6 +21,16 @@ Progress = Callable[[str, int, int], None]  # what is being done, bytes so far, 
 
 class NotFound(Error):
     """Nothing is stored under that name."""
+
+
+@contextlib.contextmanager
+def explained(name: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"{name} could not be prepared: {error}. Ferrule keeps models in {home()}; FERRULE_HOME moves it."
+        ) from error
 
 
 @dataclass(frozen=True)

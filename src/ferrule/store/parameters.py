@@ -7,6 +7,7 @@ from ferrule.base.errors import Error, unknown_name
 
 _SAME = "temperature top_k top_p min_p repeat_penalty repeat_last_n presence_penalty frequency_penalty seed stop"
 _OPTIONS = {name: name for name in _SAME.split()} | {"num_predict": "max_tokens"}
+_LEAST = {"num_predict": 1, "top_k": 1, "seed": 0}  # anything less means no limit, or none chosen
 # These size Ollama's buffers and place its work, or are no longer read by Ollama itself.
 _WITHOUT_EFFECT = (
     "num_ctx num_keep num_batch num_gpu main_gpu num_thread use_mmap draft_num_predict "
@@ -25,8 +26,8 @@ def as_options(parameters: Mapping[str, Any]) -> dict[str, Any]:
             raise Error("The parameter typical_p is not supported. Set it to 1, and use min_p or top_p.")
         if name not in _OPTIONS:
             raise unknown_name("parameter", name, _OPTIONS)
-        if name in ("num_predict", "seed", "top_k") and isinstance(value, int | float) and value < 0:
-            value = 0 if name == "top_k" else None  # each means: no limit, or none chosen
+        if name in _LEAST and isinstance(value, int | float) and value < _LEAST[name]:
+            value = 0 if name == "top_k" else None
         elif isinstance(value, float) and value.is_integer():  # Go writes all of JSON's numbers alike
             value = int(value)
         options[_OPTIONS[name]] = value

@@ -33,7 +33,7 @@ def delete(files: Iterable[Path]) -> None:
     caches = defaultdict[Path, dict[Path, Path]](dict)
     for file in files:
         repository = next(folder for folder in reversed(file.parents) if folder.name.startswith("models--"))
-        caches[repository.parent][repository.resolve() / file.relative_to(repository)] = file.resolve()
+        caches[repository.parent][repository.parent.resolve() / file.relative_to(repository.parent)] = file.resolve()
     for cache, targets in caches.items():
         from huggingface_hub import scan_cache_dir
 
