@@ -102,6 +102,21 @@ def test_tools_are_written_as_json_and_nothing_of_their_schemas_is_lost():
     assert rendered(source, [ASKED], [tool]) == '{"name":"add","parameters":{"properties":{"a":{"minimum":1}}}}1'
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        "<|tool|>{{ .Tools }}<|/tool|>{{ range .Messages }}{{ .Content }}{{ end }}",
+        '{{ range .Tools }}{{ . }}{{ end }}<tool_call>{"arguments": {}}{{ range .Messages }}{{ .Content }}{{ end }}',
+        EXCHANGES,
+    ],
+    ids=["in Phi's markup", "in that of Hermes", "with no place for them"],
+)
+def test_tools_reach_the_prompt_once(ollama_store, small_model, template):
+    add_model(ollama_store, "handy:latest", small_model, template=template)
+    llm = ferrule.LLM("handy", "reference")
+    assert llm.detokenize(llm.prompt_ids([ASKED], tools=[TOOL])).count("Adds") == 1
+
+
 @pytest.mark.parametrize("today", ["2028-03-01", "2027-03-01", "2027-01-01", "2027-05-01", "2027-12-10"])
 def test_yesterday(today):
     day = datetime.date.fromisoformat(today)

@@ -59,7 +59,8 @@ def to_jinja(source: str) -> str:
             nodes.append(Action(value=Path(".", ["Response"])))
         each, last = _Writer().template(nodes), _Writer(stops_at_response=True).template(nodes)
         body = _one_line(_BEFORE_EXCHANGE) + _EXCHANGE + each + _one_line(_AFTER_EXCHANGE) + _EXCHANGE + last
-    settings = ["Tools=tools"] if {"Tools", "Messages"} <= writer.fields else []
+    # With Phi's markup, a template is handed its tools as JSON in the first message.
+    settings = ["Tools=tools or messages[0]['tools']"] if {"Tools", "Messages"} <= writer.fields else []
     if writer.fields & {"Think", "IsThinkSet", "ThinkLevel"}:
         # Ollama turns reasoning on, unless it is told otherwise, for a template that shows it.
         usual = str("Thinking" in writer.fields).lower()
@@ -111,6 +112,7 @@ class _Writer:
         else:
             item, inner = self._fresh(), scope.new_child()
             keys = f"{held} | sort(case_sensitive=true) if {held} is mapping else range({held} | length)"
+            opening += f"{{{{ raise_exception('it ranges over a text') if {held} is string else '' }}}}"
             opening += f"{{% if {held} %}}{{% for key in ({keys}) %}}{{% set {item} = {held}[key] %}}"
             opening += self._assigned(node, ["key", item][2 - len(node.variables) :], inner)
             body = self._block(node.body, inner.new_child({".": item})) + "{% endfor %}"
