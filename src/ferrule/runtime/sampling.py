@@ -1,5 +1,6 @@
 """From logits to a token: bias, penalties, temperature, top-k, top-p, min-p, in that order."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from ferrule.runtime.options import Options
 from ferrule.runtime.task import Logits, check_finite
 
 _STRETCH = 256  # a running sum is slow, so it goes over the sums of stretches first
+_COLUMNS = 1024
+_LOWEST = np.finfo(np.float32).min
 
 
 class Sampler:
@@ -58,9 +61,13 @@ class Sampler:
         options, tokens = self._options, None
         if 0 < options.top_k < len(logits):
             tokens = largest(logits, options.top_k)
-            logits = logits[tokens]
+        elif options.min_p > 1e-30 and options.top_p == 1:  # a few more than it keeps, whatever the rounding
+            tokens = (logits >= greatest + options.temperature * (math.log(options.min_p) - 1)).nonzero()[0]
+        odds = logits if tokens is None else logits[tokens]
         with np.errstate(over="ignore"):
-            odds = np.exp((logits - greatest) * np.float32(1 / max(options.temperature, 1e-30)))
+            odds -= greatest
+            odds *= np.float32(1 / max(options.temperature, 1e-30))
+            np.exp(odds, out=odds)
         if options.top_p < 1 or options.min_p > 0:
             kept = _likely(odds, options.top_p, options.min_p)
             tokens, odds = kept if tokens is None else tokens[kept], odds[kept]
@@ -70,29 +77,36 @@ class Sampler:
 
 def _falling(values: Logits, least: float) -> NDArray[np.int64]:
     """Where the values from `least` up are, greatest first. Equal ones keep their order."""
-    places = np.flatnonzero(values >= least)
-    return places[np.argsort(-values[places], kind="stable")]
+    places = (values >= least).nonzero()[0]
+    return places[(-values[places]).argsort(kind="stable")]
 
 
 def largest(values: Logits, count: int) -> NDArray[np.int64]:
-    return _falling(values, np.partition(values, -count)[-count])[:count]
+    """Where so many of the greatest values are, greatest first."""
+    some = values
+    if count <= _COLUMNS // 4 and len(values) >= _COLUMNS:  # the greatest of each column give a bound, far more cheaply
+        some = values[: len(values) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+    # A grammar may leave fewer than `count`, and then all the others would be sorted.
+    return _falling(values, max(np.partition(some, -count)[-count], _LOWEST))[:count]
 
 
 def _likely(odds: Logits, top_p: float, min_p: float) -> NDArray[np.int64]:
     """`odds` are relative to the likeliest token's."""
     if top_p == 1:
-        return np.flatnonzero(odds >= min_p)
+        return (odds >= min_p).nonzero()[0]
     goal = top_p * float(odds.sum(dtype=np.float64))
     for floor in (1e-2, 1e-4, 1e-6, 0):  # sort no more of the tail than it takes
         order = _falling(odds, max(floor, min_p))
-        running = np.cumsum(odds[order], dtype=np.float64)
+        running = odds[order].cumsum(dtype=np.float64)
         if running[-1] >= goal or floor <= min_p:
             break
-    return order[: np.searchsorted(running, goal) + 1]
+    return order[: running.searchsorted(goal) + 1]
 
 
 def _choose(odds: Logits, uniform: float) -> int:
     """The index at which that fraction of the total is passed."""
+    if len(odds) <= _STRETCH:
+        return _passing(odds, uniform)[0]
     sums = np.add.reduceat(odds, np.arange(0, len(odds), _STRETCH))
     stretch, within = _passing(sums, uniform)
     return stretch * _STRETCH + _passing(odds[stretch * _STRETCH :][:_STRETCH], within)[0]
@@ -100,8 +114,8 @@ def _choose(odds: Logits, uniform: float) -> int:
 
 def _passing(odds: Logits, fraction: float) -> tuple[int, float]:
     """The index, never one with no chance, and how far into its own share the fraction lies."""
-    running = np.cumsum(odds, dtype=np.float64)
-    goal = min(fraction * running[-1], np.nextafter(running[-1], 0))
-    index = int(np.searchsorted(running, goal, side="right"))
+    running = odds.cumsum(dtype=np.float64)
+    goal = min(fraction * running[-1], math.nextafter(running[-1], 0))
+    index = int(running.searchsorted(goal, side="right"))
     before = running[index - 1] if index else 0
     return index, (goal - before) / (running[index] - before)
