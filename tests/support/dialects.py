@@ -10,6 +10,7 @@ from ferrule.api.prompter import Prompter
 from ferrule.runtime.generation import Generation
 from ferrule.runtime.options import Options
 from ferrule.runtime.replies import Reply
+from ferrule.store.model import Preset
 from ferrule.text.chat import TEMPLATE_KEY
 from ferrule.text.tokenizer import Tokenizer
 
@@ -58,7 +59,7 @@ class Family:
         self.source = path.read_text(encoding="utf-8")
         metadata = small_bpe(*map(str.split, MARKERS[name])) | {TEMPLATE_KEY: self.source}
         self.tokenizer = Tokenizer(metadata)
-        self.prompter = Prompter(metadata, self.tokenizer, 1 << 16)
+        self.prompter = Prompter(metadata, self.tokenizer, 1 << 16, Preset())
 
     def prompt(self, messages, **options):
         return self.tokenizer.decode(self.prompter.encode(messages, Options(**options)).ids)

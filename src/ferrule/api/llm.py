@@ -86,7 +86,7 @@ class LLM:
         self.device, self.context = backend.name, settings.context
         self.use, self._result_width = built.use, built.graph.result.size
         self.vocabulary_size = self._tokenizer.size
-        self._prompter = Prompter(self.metadata, self._tokenizer, self.context)
+        self._prompter = Prompter(self.metadata, self._tokenizer, self.context, self.preset)
         if self.context > trained:
             _log.warning("This model was trained on %d tokens of context. Past them its replies degrade.", trained)
 

@@ -11,6 +11,7 @@ from ferrule.base.errors import Error
 from ferrule.runtime.constraint import Compiler
 from ferrule.runtime.generation import Prepared
 from ferrule.runtime.options import Options, TemplateNames
+from ferrule.store.model import Preset
 from ferrule.text.chat import ChatPrompt, ChatTemplate
 from ferrule.text.form import Form
 from ferrule.text.grammar import Structure, parts_alone, reply_grammar
@@ -23,8 +24,8 @@ from ferrule.text.tools import Toolbox
 
 
 class Prompter:
-    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, context: int) -> None:
-        self._metadata, self._tokenizer, self._context = metadata, tokenizer, context
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, context: int, preset: Preset) -> None:
+        self._metadata, self._tokenizer, self._context, self._preset = metadata, tokenizer, context, preset
         self._compiler = Compiler(tokenizer)
 
     @cached_property
@@ -34,7 +35,7 @@ class Prompter:
     def encode(self, prompt: Prompt, options: Options) -> ChatPrompt:
         if is_chat(prompt):
             toolbox = Toolbox.of(options.tools, options.tool_choice, options.parallel_tool_calls)
-            messages = cast(Sequence[Message], prompt)
+            messages = self._preset.conversation(cast(Sequence[Message], prompt))
             return self.template.prompt(messages, toolbox, options.think, continues=options.continue_final_message)
         for name in TemplateNames.__annotations__:
             if (value := getattr(options, name)) and value not in ("auto", "none"):
