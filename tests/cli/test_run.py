@@ -37,6 +37,9 @@ def test_options_and_piped_input_reach_the_model(small_model):
         (["hi", "--top-p", "7"], "top_p must be"),
         (["hi", "--logit-bias", "x=1"], "token id and a number"),
         (["hi", "--raw", "--system", "s"], "--system needs"),
+        (["hi", "--schema", __file__], "is not valid JSON"),
+        (["hi", "--tools", "absent.json"], "absent.json"),
+        (["hi", "--think"], "needs a model that thinks"),
         (["hi", "--device", "gpu"], "Unknown device"),
         (["a long prompt", "--context", "4"], "context holds 4"),
     ],
@@ -46,6 +49,25 @@ def test_mistakes_end_in_a_message(small_model, arguments, message):
     assert (
         result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr and not result.stdout
     )
+
+
+def test_a_schema_and_tools_come_from_files(tmp_path):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    (tmp_path / "schema.json").write_text(json.dumps(schema, indent=1), encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "tools.json").write_text(json.dumps([{"name": "weather", "parameters": schema}]))
+    answer = invoke("run", SMOL, QUESTION, "--schema", tmp_path / "schema.json", "--max-tokens", 40)
+    assert json.loads(answer.stdout) == {"city": "Paris"}
+    flags = "--tools", tmp_path / "tools.json", "--tool-choice", "weather", "--max-tokens", 40
+    call = invoke("run", SMOL, "What is the weather in Paris?", *flags)
+    assert call.stdout == '{"name": "weather", "arguments": {"city": "Paris"}}\n'
+
+
+def test_reasoning_goes_to_standard_error(small_model, tmp_path):
+    template = "{{ messages[0].content }}{{ '<think>' if enable_thinking is not false else '<think></think>' }}"
+    invoke("edit", small_model, thinker := tmp_path / "thinker.gguf", "--set", f"tokenizer.chat_template={template}")
+    flags = "hi", "--logit-bias", f"{ferrule.LLM(small_model).tokenize('a')[0]}=1000", "--max-tokens", 3
+    thought, plain = (invoke("run", thinker, *flags, switch) for switch in ("--think", "--no-think"))
+    assert (thought.stdout, thought.stderr, plain.stdout, plain.stderr) == ("\n", "aaa\n\n", "aaa\n", "")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")

@@ -1,7 +1,9 @@
 """`ferrule run`."""
 
+import json
 import sys
 import threading
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -37,6 +39,14 @@ def run(
     stop: Annotated[list[str] | None, _option("End the reply before this text. Can be repeated.")] = None,
     ignore_eos: Annotated[bool, _option("Go on past the end of the model's turn.", "--ignore-eos")] = False,
     speculate: Annotated[bool, _option("Check several tokens at once where the reply repeats something.")] = True,
+    schema: Annotated[Path | None, _option("A file with a JSON Schema, which the reply keeps to.")] = None,
+    regex: Annotated[str | None, _option("A regular expression, which the whole reply matches.")] = None,
+    grammar: Annotated[Path | None, _option("A file with a grammar in GBNF, which the reply keeps to.")] = None,
+    tools: Annotated[Path | None, _option("A file with a JSON list of tools. Calls are printed as JSON.")] = None,
+    tool_choice: Annotated[str | None, _option("auto, none, required, or the name of the tool to call.")] = None,
+    think: Annotated[
+        bool | None, _option("Whether to reason first. By default, as the model's template has it.")
+    ] = None,
     verbose: Annotated[bool, _option("Report each reply's token counts and speed.", "--verbose")] = False,
     lora: Annotated[list[str] | None, _option("PATH[=SCALE]: a LoRA, as GGUF or PEFT. Can be repeated.")] = None,
     control_vector: Annotated[list[str] | None, _option("PATH[=SCALE]: a control vector. Can be repeated.")] = None,
@@ -50,6 +60,8 @@ def run(
     from ferrule.cli.adapters import named_adapters
     from ferrule.cli.conversation import Conversation
     from ferrule.runtime.options import OptionNames, Options
+    from ferrule.text.grammar import Structure
+    from ferrule.text.tools import Toolbox
 
     if raw and system is not None:
         raise Error("--system needs the chat template, which --raw leaves out. Put the text in the prompt instead.")
@@ -68,8 +80,16 @@ def run(
         stop=stop,
         ignore_eos=ignore_eos,
         speculate=speculate,
+        schema=_json_in(schema) if schema else None,
+        regex=regex,
+        grammar=_text_in(grammar) if grammar else None,
+        tools=_json_in(tools) if tools else None,
+        tool_choice=tool_choice,
+        think=think,
     )
     Options.of(options, vocabulary=sys.maxsize)  # a slip should not cost a download first
+    Structure.of(options["schema"], regex, options["grammar"])
+    Toolbox.of(options["tools"], tool_choice, parallel=True)
     adapters = named_adapters(lora or [], control_vector or [], control_layers)
     typed = sys.stdin is not None and sys.stdin.isatty()
     text, piped = " ".join(prompt or []), "" if typed or sys.stdin is None else _piped_text(raw)
@@ -97,6 +117,23 @@ def _piped_text(raw: bool) -> str:
         return read_text(sys.stdin.buffer, "The piped input", MAX_CHARACTERS, keep_line_ends=raw)
     finally:
         hint.cancel()
+
+
+def _text_in(path: Path) -> str:
+    from ferrule.text.tokenizer import MAX_CHARACTERS
+
+    with path.open("rb") as file:
+        return read_text(file, str(path), MAX_CHARACTERS)
+
+
+def _json_in(path: Path) -> Any:
+    try:
+        value = json.loads(_text_in(path))
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid JSON: {error}.") from None
+    if value is None:
+        raise Error(f"{path} holds only null.")
+    return value
 
 
 def _bias(text: str) -> tuple[int, float]:

@@ -15,7 +15,7 @@ from ferrule.runtime.task import Logits, check_finite
 
 _STRETCH = 256  # a running sum is slow, so it goes over the sums of stretches first
 _COLUMNS = 1024
-_LOWEST = np.finfo(np.float32).min
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 class Sampler:
@@ -87,7 +87,7 @@ def largest(values: Logits, count: int) -> NDArray[np.int64]:
     if count <= _COLUMNS // 4 and len(values) >= _COLUMNS:  # the greatest of each column give a bound, far more cheaply
         some = values[: len(values) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
     # A grammar may leave fewer than `count`, and then all the others would be sorted.
-    return _falling(values, max(np.partition(some, -count)[-count], _LOWEST))[:count]
+    return _falling(values, max(float(np.partition(some, -count)[-count]), _LOWEST))[:count]
 
 
 def _likely(odds: Logits, top_p: float, min_p: float) -> NDArray[np.int64]:
