@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from ferrule.audio.codes import Codes
 from ferrule.base.errors import Error
 from ferrule.runtime.codecs.loaded import LoadedCodec
 from ferrule.runtime.devices import open_devices
-from ferrule.store.resolve import resolve
+from ferrule.store.resolve import Named, resolve
 
 _CLIPS_AT_ONCE = 16  # each holds its own state
 
@@ -26,9 +25,7 @@ class Codec:
     With `lossy`, a quantized file's activations are rounded too, which is faster and changes more codes.
     """
 
-    def __init__(
-        self, model: str | os.PathLike[str], device: str = "auto", threads: int | None = None, *, lossy: bool = False
-    ) -> None:
+    def __init__(self, model: Named, device: str = "auto", threads: int | None = None, *, lossy: bool = False) -> None:
         backends = open_devices(device, threads)
         self.path = resolve(model)
         self._loaded = loaded = LoadedCodec(self.path, backends, lossy)

@@ -15,7 +15,7 @@ from ferrule import gguf
 from ferrule.api.prompter import Prompter
 from ferrule.api.prompts import Ids, Prompt, checked_ids, fitting, is_chat
 from ferrule.api.request import Request
-from ferrule.api.texts import Counted, Encoded, Inputs
+from ferrule.api.texts import Inputs, Scores, unit_rows
 from ferrule.base.errors import Error, unknown_name, whole_number
 from ferrule.convert.adapters import Adapter, open_adapters
 from ferrule.layers.pooling import Pooling
@@ -107,9 +107,12 @@ class LLM:
             return frozenset()
         return frozenset(["chat", "tools", *["thinking"] * self._prompter.template.renderer.thinks])
 
-    def tokenize(self, text: str) -> list[int]:
-        """No BOS is added, and the text of a control token stays plain text."""
-        return self._tokenizer.encode(text)
+    def tokenize(self, text: str, *, bos: bool = False, controls: bool = False) -> list[int]:
+        """Unless these ask for it, no BOS is added, and the text of a control token stays plain text."""
+        tokenizer = self._tokenizer
+        if controls:
+            return tokenizer.encode_prompt(text) if bos else tokenizer.encode_marked(text)
+        return tokenizer.opening * bos + tokenizer.encode(text)
 
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(ids)
@@ -179,32 +182,22 @@ class LLM:
 
     def embed(self, texts: Iterable[str], *, normalize: bool = True, truncate: bool = False) -> NDArray[np.float32]:
         """float32 [len(texts), width], each row of length 1 unless `normalize` is off."""
-        return self.embed_counted(texts, normalize=normalize, truncate=truncate).values
+        return self.prepare_embed(texts, normalize=normalize, truncate=truncate).run()
 
-    def embed_counted(self, texts: Iterable[str], *, normalize: bool = True, truncate: bool = False) -> Counted:
+    def prepare_embed(self, texts: Iterable[str], *, normalize: bool = True, truncate: bool = False) -> Scores:
         self._require("embed")
-        vectors, tokens = self._results(Inputs(self._tokenizer, self.context, truncate).alone(texts))
-        if normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
-        return Counted(vectors, tokens)
+        inputs = Inputs(self._tokenizer, self.context, truncate).alone(texts)
+        return Scores(self._engine, inputs, self._result_width, unit_rows if normalize else np.asarray)
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """float32 [len(documents)]: the higher a document's score, the better it answers the query."""
-        return self.rerank_counted(query, documents, truncate=truncate).values
+        return self.prepare_rerank(query, documents, truncate=truncate).run()
 
-    def rerank_counted(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> Counted:
+    def prepare_rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> Scores:
         self._require("rerank")
         template = self.metadata.get(f"{TEMPLATE_KEY}.rerank")
-        scores, tokens = self._results(
-            Inputs(self._tokenizer, self.context, truncate).paired(query, documents, template)
-        )
-        return Counted(scores[:, 0], tokens)
-
-    def _results(self, inputs: list[Encoded]) -> Counted:
-        tasks = [Scoring(each.tokens, self._result_width, len(each.tokens) - 1, each.second_text) for each in inputs]
-        self._engine.run(tasks)
-        values = np.array([task.logits[0] for task in tasks], np.float32).reshape(-1, self._result_width)
-        return Counted(values, sum(len(each.tokens) for each in inputs))
+        inputs = Inputs(self._tokenizer, self.context, truncate).paired(query, documents, template)
+        return Scores(self._engine, inputs, self._result_width, lambda scores: scores[:, 0])
 
     def _require(self, use: Use) -> None:
         if self.use != use:

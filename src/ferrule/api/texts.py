@@ -9,17 +9,48 @@ from numpy.typing import NDArray
 
 from ferrule.api.prompts import PromptTooLong
 from ferrule.base.errors import Error
+from ferrule.runtime.engine import Engine
+from ferrule.runtime.task import Scoring
 from ferrule.text.tokenizer import Tokenizer
+
+Floats = NDArray[np.float32]
 
 
 class Encoded(NamedTuple):
     tokens: list[int]
     second_text: int | None = None  # where it starts
+    truncated: int = 0  # tokens left out
 
 
-class Counted(NamedTuple):
-    values: NDArray[np.float32]
-    tokens: int  # that the model read, over all the texts
+class Scores:
+    """Texts that are checked and tokenized, from `LLM.prepare_embed` or `LLM.prepare_rerank`."""
+
+    def __init__(self, engine: Engine, inputs: list[Encoded], width: int, finish: Callable[[Floats], Floats]) -> None:
+        self.tokens = sum(len(each.tokens) for each in inputs)
+        self.truncated_tokens = sum(each.truncated for each in inputs)
+        self._tasks = [Scoring(each.tokens, width, len(each.tokens) - 1, each.second_text) for each in inputs]
+        self._engine, self._width, self._finish = engine, width, finish
+        self._started = self._cancelled = False
+
+    def run(self) -> Floats:
+        """It can be called once."""
+        if self._started:
+            raise Error("These texts have been run already. Prepare them again.")
+        self._started = True
+        self._engine.run(self._tasks)
+        if self._cancelled:
+            raise Error("The request was cancelled.")
+        return self._finish(np.array([task.logits[0] for task in self._tasks], np.float32).reshape(-1, self._width))
+
+    def cancel(self) -> None:
+        """From any thread. It takes effect before the next step."""
+        self._cancelled = True
+        for task in self._tasks:
+            task.cancel()
+
+
+def unit_rows(vectors: Floats) -> Floats:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
 
 
 class Inputs:
@@ -27,14 +58,14 @@ class Inputs:
         self._tokenizer, self._context, self._truncate = tokenizer, context, truncate
 
     def alone(self, texts: Iterable[str]) -> list[Encoded]:
-        return [Encoded(each) for each in self._framed(self._tokenizer.opening, texts, self._tokenizer.closing)]
+        return self._framed(self._tokenizer.opening, texts, self._tokenizer.closing)
 
     def paired(self, query: str, documents: Iterable[str], template: object) -> list[Encoded]:
         """A model that answers yes or no has a template, with the places {query} and {document}."""
         tokenizer = self._tokenizer
         if template is None:
             before = tokenizer.opening + tokenizer.encode(query) + tokenizer.between
-            return [Encoded(each, len(before)) for each in self._framed(before, documents, tokenizer.closing)]
+            return self._framed(before, documents, tokenizer.closing, len(before))
         if not isinstance(template, str) or not 0 <= template.find("{query}") < template.find("{document}"):
             raise Error("The model's template for reranking must have {query} and then {document}.")
         if not isinstance(query, str):
@@ -47,24 +78,28 @@ class Inputs:
                 [_filled(each, query, document) if isinstance(each, str) else each for each in parts]
             )
 
-        return [Encoded(self._shortened(index, each, filled)) for index, each in enumerate(_listed(documents))]
+        return [self._shortened(index, each, filled) for index, each in enumerate(_listed(documents))]
 
-    def _framed(self, before: list[int], texts: Iterable[str], after: list[int]) -> list[list[int]]:
+    def _framed(
+        self, before: list[int], texts: Iterable[str], after: list[int], second: int | None = None
+    ) -> list[Encoded]:
         room, framed = self._context - len(before) - len(after), []
         for index, own in enumerate(self._tokenizer.encode_inputs(_listed(texts))):
             if len(own) > room and (not self._truncate or room < 1):
                 raise self._too_long(index, self._context - room + len(own))
             if not (tokens := before + own[:room] + after):
                 raise Error(f"Text {index} is empty, and this model needs at least one token.")
-            framed.append(tokens)
+            framed.append(Encoded(tokens, second, max(len(own) - room, 0)))
         return framed
 
-    def _shortened(self, index: int, document: str, filled: Callable[[str], list[int]]) -> list[int]:
-        while (excess := len(tokens := filled(document)) - self._context) > 0:
+    def _shortened(self, index: int, document: str, filled: Callable[[str], list[int]]) -> Encoded:
+        whole = len(tokens := filled(document))
+        while (excess := len(tokens) - self._context) > 0:
             if not self._truncate or not document:
                 raise self._too_long(index, len(tokens))
             document = self._tokenizer.decode(self._tokenizer.encode(document)[:-excess]).rstrip("\ufffd")
-        return tokens
+            tokens = filled(document)
+        return Encoded(tokens, None, whole - len(tokens))
 
     def _too_long(self, index: int, tokens: int) -> Error:
         remedy = "Shorten the query." if self._truncate else "Split it, or pass truncate=True to cut off its end."

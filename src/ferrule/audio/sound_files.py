@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import os
 import re
 import shutil
@@ -51,12 +52,15 @@ class _Forward(soundfile.SoundFile):  # type: ignore[misc]
 class Recording:
     """A sound file. It is read through once at the start, since a header's length may be absent or wrong."""
 
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
-        self._path, self._file, self._cut = path, file, False
+    def __init__(self, path: Path, file: IO[bytes], most_samples: float) -> None:
+        self._path, self._file, self._cut, self.length = path, file, False, 0
         with _Forward(file) as sound:
             self.rate: int = sound.samplerate
             self._format: str = sound.format
-        self.length = sum(map(len, self.blocks()))
+        for block in self.blocks():
+            self.length += len(block)
+            if self.length * block.shape[1] > most_samples:
+                raise Error(f"{path} has more than {most_samples:,} samples, which is the limit. Cut it into parts.")
         if not self.length:
             raise Error(f"{path} holds no audio.")
         if self._cut:
@@ -123,7 +127,7 @@ def _piped_mp3(file: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def read_sound(path: Path) -> Iterator[Recording]:
+def read_sound(path: Path, most_samples: float = math.inf) -> Iterator[Recording]:
     with contextlib.ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(path.open("rb", buffering=0))
         if not file.seekable():
@@ -132,7 +136,7 @@ def read_sound(path: Path) -> Iterator[Recording]:
                 shutil.copyfileobj(pipe, copy)
             file.seek(0)
         try:
-            yield Recording(path, file)
+            yield Recording(path, file, most_samples)
         except soundfile.LibsndfileError as error:
             raise Error(
                 f"{path} cannot be read as audio ({error.error_string}) It is damaged, or not WAV, FLAC, MP3 or Ogg."

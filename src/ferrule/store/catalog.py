@@ -73,7 +73,7 @@ def pull(name: str, progress: Progress | None = None) -> Model:
 def create(
     name: str,
     *,
-    source: str | None = None,
+    source: str | Model | None = None,
     files: Mapping[str, str] | None = None,
     adapters: Mapping[str, str] | None = None,
     quantize: str | None = None,
@@ -94,7 +94,7 @@ def create(
     name, kind = names.new_name(name), file_type(quantize) if quantize else None
     if bool(source) == bool(files):
         raise Error("A model is created either from a stored model or from uploaded files. Name one of the two.")
-    base = find(source) if source else None
+    base = source if isinstance(source, Model) else find(source) if source else None
     old, title = base.preset if base else Preset(), name.rpartition("/")[2].partition(":")[0]
     preset = replace(
         old,
@@ -124,7 +124,7 @@ def create(
         return model
 
 
-def copy(source: str, destination: str) -> Model:
+def copy(source: str | Model, destination: str) -> Model:
     """A second name, which takes no room. It outlives the first, unless another program deletes the files."""
     return create(destination, source=source)
 

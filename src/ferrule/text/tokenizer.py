@@ -58,6 +58,10 @@ class Tokenizer:
             raise Error(f"Texts must be a list of strings, not {type(texts).__name__}.")
         return self._encode([[_checked(text)] for text in texts])
 
+    def encode_marked(self, text: str) -> list[int]:
+        """Control tokens are parsed, and no BOS is added."""
+        return self._encode([self.controls.split(_checked(text))])[0]
+
     def encode_prompt(self, text: str) -> list[int]:
         """A raw prompt: control tokens are parsed, and it begins with BOS if the model asks for that."""
         return self.encode_parts(self.controls.split(_checked(text)))
