@@ -22,11 +22,13 @@ from ferrule.cli.display import printable
 from ferrule.cli.edit import edit
 from ferrule.cli.inspect import inspect
 from ferrule.cli.run import run
+from ferrule.cli.serve import serve
 from ferrule.cli.shards import merge, split
 from ferrule.cli.store import list_models, pull, rm
 
 COMMANDS: list[Callable[..., None]] = [
     run,
+    serve,
     pull,
     list_models,
     rm,

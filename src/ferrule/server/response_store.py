@@ -1,0 +1,42 @@
+"""The latest responses, in a bounded amount of memory."""
+
+import json
+from collections import OrderedDict
+from typing import NamedTuple
+
+from ferrule.server.errors import Refusal
+from ferrule.server.shapes import Object
+from ferrule.server.transport import dumps
+
+
+class _Stored(NamedTuple):
+    response: bytes
+    conversation: bytes  # all of it, so that a response outlives those before it
+
+
+class ResponseStore:
+    def __init__(self, most_bytes: int) -> None:
+        self._stored, self._room = OrderedDict[str, _Stored](), most_bytes
+
+    def add(self, response: Object, conversation: list[Object]) -> None:
+        self._stored[response["id"]] = stored = _Stored(dumps(response), dumps(conversation))
+        self._room -= sum(map(len, stored))
+        while self._room < 0:
+            self.delete(next(iter(self._stored)))
+
+    def response(self, key: str) -> bytes:
+        return self._find(key).response
+
+    def conversation(self, key: str) -> list[Object]:
+        return json.loads(self._find(key).conversation)
+
+    def delete(self, key: str) -> None:
+        self._room += sum(map(len, self._find(key)))
+        del self._stored[key]
+
+    def _find(self, key: str) -> _Stored:
+        if key not in self._stored:
+            message = f"The response {key!r:.80} was not found. Only the latest are kept: send the whole conversation."
+            raise Refusal(404, message, code="previous_response_not_found", param="previous_response_id")
+        self._stored.move_to_end(key)
+        return self._stored[key]

@@ -1,0 +1,87 @@
+"""What all the routes share: the models by name, and those in memory."""
+
+import contextlib
+import math
+import re
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Annotated
+
+import anyio
+from fastapi import Depends
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import HTTPConnection
+
+from ferrule.base.errors import Error
+from ferrule.gguf.layout import SHARD_NAME
+from ferrule.server.errors import Refusal
+from ferrule.server.metrics import Metrics
+from ferrule.server.residents import Loaded, Resident, Residents
+from ferrule.server.response_store import ResponseStore
+from ferrule.server.settings import MOST_STORED_BYTES, Settings
+from ferrule.store import catalog, names
+from ferrule.store.catalog import Model
+from ferrule.store.resolve import locate
+
+_USUAL_KEEP_ALIVE = 300
+
+
+class Service:
+    """Only the command line's models may be paths. They are downloaded and converted here, if need be."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.metrics = settings, Metrics()
+        self.residents = Residents(settings, self.metrics)
+        self.responses = ResponseStore(MOST_STORED_BYTES)
+        self.store_turns = anyio.CapacityLimiter(4)  # downloads, uploads and conversions, which hold a thread for long
+        self.named = [_titled(locate(model)) for model in settings.models]
+        if settings.aliases and not self.named:
+            raise Error("--alias gives another name to the first MODEL, so name one.")
+        self._own: dict[str, Model] = {}
+        for model in self.named + [replace(self.named[0], name=alias) for alias in settings.aliases]:
+            if (other := self._own.setdefault(names.key(model.name), model)).files != model.files:
+                raise Error(f"{other.path} and {model.path} would both be called {model.name}. Rename one.")
+
+    async def models(self) -> list[Model]:
+        stored = await run_in_threadpool(catalog.models)
+        return [*self._own.values(), *(model for model in stored if names.key(model.name) not in self._own)]
+
+    def own(self, name: str) -> Model | None:
+        """The one of that name on the command line."""
+        return self._own.get(names.key(name)) or self._own.get(names.key(name.lower().removesuffix(".gguf")))
+
+    async def find(self, name: str) -> Model:
+        """A request may leave the name out if the command line has just one model."""
+        if not name:
+            if len(self.named) != 1:
+                raise Refusal(400, "The request must name a model. /v1/models lists them.", param="model")
+            return self.named[0]
+        try:
+            return self.own(name) or await run_in_threadpool(catalog.find, name)
+        except catalog.NotFound as error:
+            served = ", ".join(model.name for model in self._own.values())
+            raise catalog.NotFound(f"{error} This server was started with: {served}." if served else error) from None
+
+    @contextlib.asynccontextmanager
+    async def use(
+        self, model: Model, kind: type[Loaded], keep_alive: float | None = None
+    ) -> AsyncIterator[Resident[Loaded]]:
+        if (usual := self.settings.keep_alive) is None:
+            usual = math.inf if any(model.files == each.files for each in self.named) else _USUAL_KEEP_ALIVE
+        async with self.residents.use(model, kind, keep_alive, usual) as resident:
+            yield resident
+
+
+def _titled(model: Model) -> Model:
+    """A file is known by its name, without the folder, the shard's number and the ending."""
+    if model.origin != "path":
+        return model
+    shard = SHARD_NAME.fullmatch(model.name)
+    return replace(model, name=shard["stem"] if shard else re.sub(r"(?i)\.gguf$", "", model.name))
+
+
+async def _service(connection: HTTPConnection) -> Service:
+    return connection.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]
