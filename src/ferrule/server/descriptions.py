@@ -82,8 +82,8 @@ def _able(model: Model, written: gguf.File) -> list[str]:
         tokenizer = Tokenizer((file := standard(written)).metadata)
         able.append(_CAPABILITIES[use := language_model(model_settings(file, tokenizer.size)).use])
         if use == "generate":
-            ChatTemplate(model.preset.over(file.metadata), tokenizer)
-            able += ["tools"]
+            template = ChatTemplate(model.preset.over(file.metadata), tokenizer)
+            able += ["tools", *["thinking"] * template.renderer.thinks]
     return able
 
 

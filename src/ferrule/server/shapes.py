@@ -1,5 +1,6 @@
 """The base of every request's shape. A field is honoured, known to be harmless, or refused by name."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -59,6 +60,7 @@ def _seconds(value: object) -> float:
 Texts = Annotated[Many[str], text_or(list[str], str)]
 Duration = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_seconds, float | str)]
 S = TypeVar("S", bound=Shape)
+_UNION_MEMBER = re.compile(r"str|int|float|bool|.*\[.*")
 
 
 def parse(shape: type[S], body: bytes) -> S:
@@ -76,7 +78,7 @@ def checked(shape: type[S], data: object) -> S:
     except ValidationError as error:
         # Of a union's members, the one that got furthest is the one that was meant.
         problem = max(error.errors(), key=lambda each: (len(each["loc"]), each["type"] == "value_error"))
-        place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+        place = ".".join(part for part in map(str, problem["loc"]) if not _UNION_MEMBER.fullmatch(part))
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] != "value_error" and isinstance(problem["input"], str | int | float):
             message += f", not {problem['input']!r:.80}"

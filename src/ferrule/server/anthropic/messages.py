@@ -12,7 +12,7 @@ from ferrule.server.blocks import Block, Blocks
 from ferrule.server.service import Served, Service
 from ferrule.server.shapes import Object
 from ferrule.server.transport import Chunks, Events, Json, event, new_router
-from ferrule.text.tools import parsed_object
+from ferrule.text.messages import parsed_object
 
 router = new_router()
 _DELTAS = {

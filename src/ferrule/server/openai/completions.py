@@ -4,7 +4,7 @@ import codecs
 from typing import Annotated, Any
 
 from fastapi import Response
-from pydantic import Field
+from pydantic import Field, StrictInt
 from starlette.concurrency import run_in_threadpool
 
 from ferrule.runtime.replies import Logprob, Piece, Reply, Usage
@@ -16,13 +16,13 @@ from ferrule.server.shapes import Many, Object
 from ferrule.server.transport import Chunks, Events, Json, event, new_router
 
 router = new_router()
-_Some = Field(min_length=1)
+_Ids = Many[StrictInt]
 
 
 class Completion(Generating):
     NEUTRAL = {**Generating.NEUTRAL, "suffix": ("",)}
 
-    prompt: str | Annotated[Many[int], _Some] | Annotated[Many[str], _Some] | Annotated[Many[Many[int]], _Some]
+    prompt: str | Annotated[_Ids | Many[str] | Many[_Ids], Field(min_length=1)]
     echo: bool = False
     logprobs: Alternatives | None = None
 
@@ -43,6 +43,10 @@ class _Choice:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def of(self, made: Piece | Reply) -> Object:
+        if made.prompt_logprobs:  # BOS, and a space that the tokenizer adds, come before the text
+            self._offset = len(self._echo) - len(
+                b"".join(e.bytes for e in made.prompt_logprobs).decode(errors="replace")
+            )
         text, self._echo = self._echo + made.text, ""
         logprobs = self._table(made.prompt_logprobs + made.logprobs) if self._scored else None
 
@@ -51,7 +55,7 @@ class _Choice:
     def _table(self, scored: list[Logprob]) -> Object:
         offsets = []
         for each in scored:
-            offsets.append(self._offset)
+            offsets.append(max(self._offset, 0))
             self._offset += len(self._decoder.decode(each.bytes))
         return {
             "tokens": list(map(_spelled, scored)),
