@@ -45,7 +45,15 @@ def test_rounded_product_is_right_and_has_the_same_bits_for_any_number_of_rows(b
     np.testing.assert_array_equal(multiply(x[5:8]), together[5:8])
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "F16"])
+def test_every_height_of_tile_has_the_same_bits(backend, name):
+    multiply, x = product(backend, matrix(name, 83, 512), rounded=True), normal(30, 512)
+    together = multiply(x)
+    for rows in range(1, 14):
+        np.testing.assert_array_equal(multiply(x[:rows]), together[:rows])
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_codes_times_extreme_activations_do_not_saturate(backend, name, fill):
     weight = matrix(name, 16, 256)

@@ -103,6 +103,8 @@ def _toolchain() -> bytes:
 
 def _new_machine(target: Target) -> Any:
     llvm.initialize_native_target()
+    # Kernels are written in a good order. The scheduler lengthens values' lives until they spill, and takes its time.
+    llvm.set_option("", "-enable-misched=false")
     llvm.initialize_native_asmprinter()
     features = ",".join(f"+{name}" for name in (*target.features, *target.tuning))
     family = llvm.Target.from_triple(llvm.get_process_triple())

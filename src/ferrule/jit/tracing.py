@@ -23,6 +23,7 @@ class Trace:
         self.module = ir.Module()
         self.function = ir.Function(self.module, SIGNATURE, name)
         self.function.attributes.add("nounwind")
+        self.function.attributes.alignstack = 64  # or spilled vectors straddle cache lines
         self.entry = ir.IRBuilder(self.function.append_basic_block())  # holds the variables
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.tables: dict[bytes, Any] = {}

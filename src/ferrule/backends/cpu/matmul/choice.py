@@ -29,18 +29,18 @@ def choose_method(
 
     roomy = target.registers >= 32
     if kind.quantized and round_activations:
-        if rows == 1:
-            return IntegerStream(kind, target, tall=1, panels=1)
+        if rows == 1 or (rows <= (8 if roomy else 4) and not windowed):
+            return IntegerStream(kind, target, tall=1 << (rows - 1).bit_length(), panels=1)
         if target.has_tiles and rows > 12:
             tiled = LongGroupTiles if scheme_for(kind, target).group == 256 else ShortGroupTiles
             return tiled(kind, target, TILE_ROWS, panels=8)
-        return IntegerSweep(kind, target, height((2, 4, 6) if roomy else (2, 4)), panels=2)
+        return IntegerSweep(kind, target, height((2, 4, 6) if roomy and target.lanes > 4 else (2, 4)), panels=2)
     panels = REAL_PANEL_VECTORS if kind.quantized else 1
-    if rows == 1 and not windowed:
-        return RealStream(kind, target, 1, panels)
+    if rows <= (1 if kind.quantized else 6 if roomy else 2) and not windowed:
+        return RealStream(kind, target, rows, panels)
     vectors = ceil_div(width, target.lanes)
     spans = {min(vectors, REAL_PANEL_VECTORS), (vectors - 1) % REAL_PANEL_VECTORS + 1}
-    return RealSweep(kind, target, height((2, 4, 6) if roomy else (2, 3)), panels, windowed, tuple(sorted(spans)))
+    return RealSweep(kind, target, height((2, 4, 6) if roomy else (2,)), panels, windowed, tuple(sorted(spans)))
 
 
 class Split(NamedTuple):

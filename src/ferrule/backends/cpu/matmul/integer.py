@@ -13,7 +13,7 @@ from ferrule import jit
 from ferrule.backends.cpu.matmul.method import Job, Method, NextPanels, Stream
 from ferrule.backends.cpu.matmul.rounding import RoundedLayout, RoundedRow, Scheme, scheme_for
 from ferrule.backends.cpu.matmul.unpack import PanelBlock
-from ferrule.jit import Index, Pointer, Value, Variable, f32, i32
+from ferrule.jit import CACHE_LINE, Index, Pointer, Value, Variable, f32, i16, i32
 
 _SLAB_BYTES = 24 << 10  # of unpacked weights: half of a first-level cache
 
@@ -36,6 +36,8 @@ class PackedGroup:
 
     def subscale(self, sub_block: Index) -> Value:
         value = self._block.shared(self._block.weight.subscale, self._weight(sub_block))
+        if self._scheme.in_halves:
+            return value & 0xFFFF | value << 16
         return value & 0xFFFF if self._scheme.short_sums else value
 
     def scale(self) -> Value:
@@ -88,34 +90,41 @@ class UnpackedGroup:
         return self._place(sub_block, self._quads + self._scheme.subscaled).load(self._lanes).view(f32)
 
 
+def _add_quad(scheme: Scheme, dot: Value, codes: Value, activations: Value) -> Value:
+    if scheme.in_halves:  # they may wrap on the way
+        return (dot.view(i16) + jit.target().byte_pairs(codes, activations, scheme.unsigned)).view(i32)
+    return jit.target().add_byte_products(dot, codes, activations, scheme.unsigned)
+
+
 def _add_group(
     scheme: Scheme,
     panels: Sequence[PackedGroup | UnpackedGroup],
     rows: Sequence[RoundedRow],
     sums: list[list[Variable]],
     sub_blocks: Callable[[], Iterator[Index]],
-    at_each_sub_block: Callable[[], None],
+    at_each_sub_block: Callable[[Index], None],
 ) -> None:
     """Add one group to a tile of sums [row, panel]."""
     target = jit.target()
     cells = [(r, p) for r in range(len(rows)) for p in range(len(panels))]
     wholes = {cell: Variable(i32(0, target.lanes)) for cell in cells}
     for sub_block in sub_blocks():
-        at_each_sub_block()
+        at_each_sub_block(sub_block)
         starts = [i32(row.start(sub_block)[0] if row.layout.starts else 0, target.lanes) for row in rows]
-        dots = {(r, p): target.byte_dot(starts[r], scheme.largest, scheme.unsigned) for r, p in cells}
+        dots = {(r, p): starts[r] for r, p in cells}
+        quads = [target.broadcasts(row.values(sub_block).cast(i32), scheme.sub_block // 4) for row in rows]
         for quad in range(scheme.sub_block // 4):
             codes = [panel.codes(sub_block, quad) for panel in panels]
-            for r, row in enumerate(rows):
-                activations = row.values(sub_block).cast(i32)[quad].broadcast(target.lanes)
+            for r, activations in enumerate(map(next, quads)):
                 for p in range(len(panels)):
-                    dots[r, p].add(codes[p], activations)
-        subscales = [panel.subscale(sub_block) if scheme.subscaled else i32(1) for panel in panels]
+                    dots[r, p] = _add_quad(scheme, dots[r, p], codes[p], activations)
+        one = i32(0x10001 if scheme.in_halves else 1, target.lanes)
+        subscales = [panel.subscale(sub_block) if scheme.subscaled else one for panel in panels]
         for (r, p), whole in wholes.items():
-            if scheme.subscaled and scheme.short_sums:
-                whole.value = target.add_short_pairs(whole.value, dots[r, p].total(), subscales[p])
+            if scheme.short_sums:
+                whole.value = target.add_short_pairs(whole.value, dots[r, p], subscales[p])
             else:
-                whole.value += dots[r, p].total() * subscales[p]
+                whole.value += dots[r, p] * subscales[p]
     scales = [panel.scale() for panel in panels]
     for (r, p), whole in wholes.items():
         sums[r][p].value = jit.fma(whole.value.to(f32), scales[p] * rows[r].scale[0], sums[r][p].value)
@@ -144,24 +153,23 @@ class IntegerMethod(Method):
 
 @dataclass(frozen=True)
 class IntegerStream(IntegerMethod):
-    """One row: the speed is that of memory, so weights are unpacked in registers as they stream past."""
+    """One tile of rows: memory sets the pace, so weights are unpacked in registers as they stream past."""
 
     def multiply(self, job: Job) -> None:
-        total, stream = Variable(f32(0, self.target.lanes)), Stream(job.panel(0))
+        stream = Stream(job.panel(0))
 
-        def fetch(start: Pointer, parts: Iterator[tuple[int, int]]) -> None:
+        def fetch(start: Pointer, parts: Iterator[tuple[int, int]], _: Index) -> None:
             stream.read(start, *next(parts))  # a little at each sub-block: a burst would stall the arithmetic
 
-        with jit.loop(job.depth // self.kind.block_size) as block:
+        with self.running_sums(job, 0) as sums, jit.loop(job.depth // self.kind.block_size) as block:
             start = job.panel(0) + block * self.block_bytes
             groups = self.packed_groups(start)
             sub_blocks = range(self.scheme.sub_blocks)
             parts = pairwise(np.linspace(0, self.block_bytes, len(groups) * len(sub_blocks) + 1, dtype=int).tolist())
             for index, group in enumerate(groups):
-                record = self.rounded.record(job.x, job.first_row, block * len(groups) + index, job.depth)
-                rows = [RoundedRow(self.rounded, record, 0)]
-                _add_group(self.scheme, [group], rows, [[total]], sub_blocks.__iter__, partial(fetch, start, parts))
-        job.sums.store(total.value)
+                record = self.rounded.record(job.x, job.first_row // self.tall, block * len(groups) + index, job.depth)
+                rows = [RoundedRow(self.rounded, record, row) for row in range(self.tall)]
+                _add_group(self.scheme, [group], rows, sums, sub_blocks.__iter__, partial(fetch, start, parts))
 
 
 @dataclass(frozen=True)
@@ -183,6 +191,14 @@ class IntegerSweep(IntegerMethod):
             with jit.loop(scheme.sub_blocks) as sub_block:
                 yield sub_block
 
+        def fetch(record: Pointer, sub_block: Index) -> None:
+            """Some of the next job's weights, and the same part of the next tile."""
+            ahead.step()
+            share = jit.ceil_div(self.rounded.record_bytes, scheme.sub_blocks)
+            for line in range(0, share, CACHE_LINE):
+                (record + tile_bytes + sub_block * share + line).prefetch()
+
+        tile_bytes = job.depth // scheme.group * self.rounded.record_bytes
         with jit.loop(blocks, step=slab_blocks) as first:
             count = jit.minimum(blocks - first, slab_blocks)
             with jit.loop(count) as block, jit.loop(self.panels) as panel:
@@ -199,4 +215,4 @@ class IntegerSweep(IntegerMethod):
                     rows = [RoundedRow(self.rounded, record, row) for row in range(self.tall)]
                     panels = [unpacked(nth, each) for each in range(self.panels)]
                     each = sub_blocks if scheme.sub_blocks > 1 else lambda: iter([0])
-                    _add_group(scheme, panels, rows, sums, each, ahead.step)
+                    _add_group(scheme, panels, rows, sums, each, partial(fetch, record))

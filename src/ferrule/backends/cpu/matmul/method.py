@@ -63,7 +63,7 @@ class Method:
         return job.sums + row * self.columns + vector * self.target.lanes
 
     @contextmanager
-    def running_sums(self, job: Job, tile: Value, vectors: int = 0) -> Iterator[list[list[Variable]]]:
+    def running_sums(self, job: Job, tile: Index, vectors: int = 0) -> Iterator[list[list[Variable]]]:
         """One tile's sums [row, vector], taken up where the slab before left them, and put back afterwards."""
         lanes = self.target.lanes
         places = [

@@ -20,6 +20,7 @@ from ferrule.formats.tensor_types import TensorType
 from ferrule.jit import LARGEST_BYTE, Bytes, Floats, Index, Pointer, Target, Value, f32, i8, i32, i64
 
 MOST_BYTES_A_VALUE = 2  # no RoundedLayout takes more
+_HALVES = [1, 1, 0, 0], [0, 0, 1, 1]  # of a quad
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ class Scheme:
     sub_block: int
     bias: int  # added to each code, for a target that multiplies unsigned bytes
     unsigned: bool
-    largest: int  # magnitude of a biased code
     centre: int  # lets a sub-block's sum fit 16 bits, in formats that can make up for it in their offset
-    short_sums: bool
+    short_sums: bool  # whether it does
+    in_halves: bool  # whether it is kept as two such sums: of the first two bytes of each quad, and of the last two
     subscaled: bool
     has_offset: bool
 
@@ -39,7 +40,8 @@ class Scheme:
         return self.group // self.sub_block
 
     def layout(self, tall: int) -> RoundedLayout:
-        return RoundedLayout(self.group, self.sub_block, -(self.bias + self.centre), self.has_offset, tall)
+        start_factor = -(self.bias + self.centre)
+        return RoundedLayout(self.group, self.sub_block, start_factor, self.in_halves, self.has_offset, tall)
 
 
 @cache
@@ -55,23 +57,29 @@ def scheme_for(kind: TensorType, target: Target) -> Scheme:
     bias = -lowest if unsigned else 0
 
     def fits(centre: int) -> bool:
-        return max(highest - centre, centre - lowest) * LARGEST_BYTE * sub_block <= 32767
+        terms = sub_block if target.has_byte_dot else sub_block // 2
+        return target.has_short_pairs and max(highest - centre, centre - lowest) * LARGEST_BYTE * terms <= 32767
 
-    middle = (lowest + highest + 1) // 2
-    centre = middle if weight.offset and subscaled and fits(middle) and not fits(0) else 0
-    largest = max(highest + bias, -(lowest + bias))
-    return Scheme(group, sub_block, bias, unsigned, largest, centre, fits(centre), subscaled, bool(weight.offset))
+    middle, gains = (lowest + highest + 1) // 2, subscaled or not target.has_byte_dot
+    centre = middle if weight.offset and gains and fits(middle) and not fits(0) else 0
+    short = gains and fits(centre)
+    in_halves = short and not target.has_byte_dot
+    return Scheme(group, sub_block, bias, unsigned, centre, short, in_halves, subscaled, bool(weight.offset))
 
 
 @dataclass(frozen=True)
 class RoundedLayout:
-    """[tile of `tall` rows, group] -> a record: bytes [row, value], then some words [word, row]."""
+    """[tile of `tall` rows, group] -> a record: bytes [sub-block, row, value], then some words [word, row]."""
 
     group: int
     sub_block: int
     start_factor: int  # a sub-block's dot product starts from this times the sum of its bytes
+    in_halves: bool
     has_totals: bool
     tall: int
+    whole_rows: bool = (
+        False  # bytes [row, value] instead, which tiles want and vectors read more slowly
+    )
 
     @property
     def starts(self) -> int:
@@ -94,7 +102,10 @@ class RoundedRow:
     row: Index  # in its tile
 
     def values(self, sub_block: Index) -> Pointer:
-        return self.record + self.row * self.layout.group + sub_block * self.layout.sub_block
+        layout = self.layout
+        if layout.whole_rows:
+            return self.record + self.row * layout.group + sub_block * layout.sub_block
+        return self.record + (sub_block * layout.tall + self.row) * layout.sub_block
 
     def _word(self, index: Index) -> Pointer:
         return (self.record + self.layout.tall * self.layout.group).cast(f32) + index * self.layout.tall + self.row
@@ -141,7 +152,10 @@ def round_rows(
                 codes = jit.nearest_integer(values[(sub_block * layout.sub_block + start) // lanes] * inverse)
                 (rounded.values(sub_block) + start).cast(i8).store(codes.to(i8))
                 sums += codes
-            if layout.starts:
+            if layout.starts and layout.in_halves:
+                low, high = (jit.lane_sum(sums * i32(half * (lanes // 4))) * layout.start_factor for half in _HALVES)
+                rounded.start(sub_block)[0] = low & 0xFFFF | high << 16
+            elif layout.starts:
                 rounded.start(sub_block)[0] = jit.lane_sum(sums) * layout.start_factor
             if layout.has_totals:
                 rounded.total(sub_block)[0] = jit.lane_sum(sums).to(f32) * scale

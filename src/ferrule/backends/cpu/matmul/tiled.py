@@ -23,7 +23,7 @@ _SLAB_GROUPS = 24  # of two panels, unpacked, which stay in the first-level cach
 class _Tiled(IntegerMethod):
     @property
     def rounded(self) -> RoundedLayout:
-        return replace(super().rounded, start_factor=0)  # tiles multiply signed codes
+        return replace(super().rounded, start_factor=0, whole_rows=True)  # tiles multiply signed codes
 
     def activation_bytes(self, depth: int) -> int:
         return min(depth, 2048)  # all of a job's panels take their turn at one slab before the next

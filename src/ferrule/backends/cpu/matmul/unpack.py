@@ -1,9 +1,13 @@
 """A format's description, evaluated in a kernel over one block of a panel."""
 
 import operator
+from collections.abc import Iterator
 from functools import cache
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ferrule import jit
 from ferrule.backends.cpu.matmul.layout import Piece, block_layout
@@ -11,6 +15,23 @@ from ferrule.formats.description import BlockFormat
 from ferrule.formats.tensor_types import TensorType
 from ferrule.formats.terms import Arithmetic, Bits, Constant, Lookup, Real, Signed, Term, Trit
 from ferrule.jit import DType, Pointer, Value, f32, i8, i32, u8, u16, u32
+
+
+class _Grid(NamedTuple):
+    """A grid has so few levels that a point fits four nibbles. Each stands for one weight of every quad."""
+
+    points: NDArray[np.uint16]
+    levels: list[list[int]]  # [quad, nibble]
+
+
+@cache
+def _grid(term: Lookup) -> _Grid:
+    levels, ranks = np.unique(term.table, return_inverse=True)
+    quads = ranks.reshape(len(term.table), -1, 4)
+    shifts = np.arange(0, 4, bits := 4 // quads.shape[1])[:, None]
+    assert len(levels) <= 1 << bits
+    points = (quads << shifts + np.array([0, 8, 4, 12])).sum(axis=(1, 2)).astype(np.uint16)
+    return _Grid(points, np.resize(levels, 16)[np.arange(16) >> shifts & (1 << bits) - 1].tolist())
 
 
 class PanelBlock:
@@ -22,6 +43,7 @@ class PanelBlock:
         self._layout, self._start, self._lanes = block_layout(kind), start, jit.target().lanes
         self._word = cache(self._load_word)
         self.shared = cache(self._shared)
+        self._points: dict[Lookup, tuple[list[Value], Iterator[Value]]] = {}
 
     def codes(self, first: int, bias: int = 0) -> Value:
         """The quad of codes from this weight on, each plus `bias`."""
@@ -65,7 +87,10 @@ class PanelBlock:
             case Arithmetic(operation, left, right):
                 return operation(self.shared(left, weight), self.shared(right, weight))
             case Lookup(table, index):
-                return jit.table(table).gather(self.shared(index, weight))
+                upper, lower = np.divmod(table.ravel().view(np.uint32), 1 << 16)
+                assert not lower.any(), "a table of scales has only the precision of bfloat16"
+                found = jit.target().look_up_shorts(upper.astype(np.uint16), [self.shared(index, weight)])
+                return (next(found) << 16).view(f32)
         raise AssertionError(f"{term} is not shared")
 
     def _quad(self, term: Term, first: int, bias: int = 0) -> Value:
@@ -80,12 +105,12 @@ class PanelBlock:
             case Bits():
                 return self._join(self._layout.pieces[term, first], 0x01010101).view(i8) + bias
             case Lookup(table, index):
-                entries = (table.astype(np.int32) + bias).astype(np.int8)
                 if (width := table.shape[1]) == 1:
-                    indices = self._quad(index, first).view(i32)
-                    return jit.target().look_up_bytes(entries.ravel().tolist(), indices).view(i8)
-                quads = np.ascontiguousarray(entries.view(np.int32)[:, first % width // 4])
-                return jit.table(quads).gather(self.shared(index, first - first % width)).view(i8)
+                    levels, indices = table.ravel().tolist(), self._quad(index, first)
+                else:
+                    levels = _grid(term).levels[first % width // 4]
+                    indices = self._point(term, first // width)
+                return jit.target().look_up_bytes([level + bias for level in levels], indices.view(i32)).view(i8)
             case Signed(magnitude, signs):
                 bits = self.shared(signs, first - first % 8)
                 if signs.width == 7 and first % 8:
@@ -99,6 +124,16 @@ class PanelBlock:
                 )
                 return (fraction > 85).to(i8) + (fraction > 170).to(i8) + bias
         raise AssertionError(f"{term} is no code")
+
+    def _point(self, term: Lookup, number: int) -> Value:
+        """Of a grid, as a quad of nibbles. The target decides how many are looked up at a time."""
+        if term not in self._points:
+            weights = range(0, len(term.index.positions), term.table.shape[1])
+            indices = (self.shared(term.index, weight) for weight in weights)
+            self._points[term] = [], jit.target().look_up_shorts(_grid(term).points, indices)
+        found, coming = self._points[term]
+        found += ((each | each << 12) & 0x0F0F0F0F for each in islice(coming, max(number + 1 - len(found), 0)))
+        return found[number]
 
     def _spread(self, shared: Value) -> Value:
         """Each lane's lowest byte, in all four of its bytes."""

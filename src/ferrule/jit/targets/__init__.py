@@ -1,0 +1,40 @@
+"""Instruction sets: each is a vector width and a few primitives."""
+
+import os
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from ferrule.base.errors import Error, unknown_name
+from ferrule.jit import tiles
+from ferrule.jit.targets.arm import Neon
+from ferrule.jit.targets.portable import LARGEST_BYTE, WIDEST_VECTOR, Target
+from ferrule.jit.targets.x86 import Amx, Avx2, Avx2Vnni, Avx512
+
+__all__ = ["LARGEST_BYTE", "TARGETS", "WIDEST_VECTOR", "Target", "available_targets", "default_target"]
+
+TARGETS = {target.name: target for target in (Amx(), Avx512(), Avx2Vnni(), Avx2(), Neon(), Target())}  # best first
+
+
+@cache
+def available_targets() -> tuple[Target, ...]:
+    """Those that this processor runs, best first."""
+    try:
+        present = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on every system
+        present = {}
+    capable = (target for target in TARGETS.values() if all(present.get(name) for name in target.features))
+    return tuple(target for target in capable if not target.has_tiles or tiles.permitted())
+
+
+def default_target() -> Target:
+    """The best for this processor, or the one that FERRULE_CPU_TARGET names."""
+    name = os.environ.get("FERRULE_CPU_TARGET", "").strip().lower()
+    if not name:
+        return available_targets()[0]
+    if name not in TARGETS:
+        raise unknown_name("FERRULE_CPU_TARGET", name, TARGETS)
+    if TARGETS[name] not in available_targets():
+        usable = ", ".join(target.name for target in available_targets())
+        raise Error(f"FERRULE_CPU_TARGET asks for {name}, which this processor lacks. It runs: {usable}.")
+    return TARGETS[name]
