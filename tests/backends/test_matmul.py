@@ -1,13 +1,16 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from support.graphs import assert_close, check_against_reference, matrix, normal, one_run, vector
 
+from ferrule.backends.cpu.backend import CpuBackend
 from ferrule.backends.cpu.matmul.layout import block_layout
 from ferrule.formats.decode import dequantize
 from ferrule.formats.reals import REAL_TYPES
 from ferrule.formats.tensor_types import TENSOR_TYPES
 from ferrule.graph import build
 from ferrule.graph.nodes import Graph
+from ferrule.jit.targets import TARGETS, available_targets
 from ferrule.layers.activations import silu
 
 BLOCK_TYPES = [kind for kind in TENSOR_TYPES.values() if kind.quantized]
@@ -43,6 +46,19 @@ def test_rounded_product_is_right_and_has_the_same_bits_for_any_number_of_rows(b
     assert_close(together, rounded_product(x, weight))
     np.testing.assert_array_equal(multiply(x[36:]), together[36:])
     np.testing.assert_array_equal(multiply(x[5:8]), together[5:8])
+
+
+@pytest.mark.skipif(TARGETS["avx512-bf16"] not in available_targets(), reason="this processor has no BF16 products")
+@pytest.mark.parametrize(("depth", "rounded_to"), [(304, ml_dtypes.bfloat16), (301, np.float32)])
+def test_bf16_weights_take_activations_in_bf16(depth, rounded_to):
+    weight, x = matrix("BF16", 83, depth), normal(29, depth)
+    multiply = product(CpuBackend(2, TARGETS["avx512-bf16"]), weight, rounded=True)
+    together = multiply(x)
+    assert_close(together, x.astype(rounded_to).astype(np.float64) @ dequantize(weight.raw(), "BF16").T)
+    for rows in (1, 3, 8):
+        np.testing.assert_array_equal(multiply(x[:rows]), together[:rows])
+    x[0, 0] = np.uint32(0x7FFFFFFF).view(np.float32)
+    assert np.isnan(multiply(x)[0]).all()
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "F16"])

@@ -69,10 +69,10 @@ def test_an_id_outside_the_table_never_reaches_a_kernel(bad):
 class Attending:
     """Sequences of random queries, keys and values, fed to one attention layer in chunks."""
 
-    def __init__(self, backend, heads, cache_heads, key_width, value_width, magnitude=1):
+    def __init__(self, backend, heads, cache_heads, key_width, value_width, cache_type="F16", magnitude=1):
         shapes = {"q": (heads, key_width), "k": (cache_heads, key_width), "v": (cache_heads, value_width)}
         q, k, v = (build.floats(name, *shape) for name, shape in shapes.items())
-        self.program = backend.compile(Graph(build.attention(q, build.cached(k, v), 0.3)))
+        self.program = backend.compile(Graph(build.attention(q, build.cached(k, v, None, cache_type), 0.3)))
         self.inputs = {name: normal(2, 700, *shapes[name], seed=seed) * magnitude for seed, name in enumerate(shapes)}
         self.pages = np.random.default_rng(0).permutation(2 * -(-700 // PAGE_TOKENS)).reshape(2, -1).tolist()
 
@@ -83,7 +83,7 @@ class Attending:
         return self.program.run(batch, inputs)
 
 
-GEOMETRIES = [(9, 3, 64, 64), (2, 2, 5, 83), (7, 1, 20, 3), (50, 1, 8, 8)]
+GEOMETRIES = [(9, 3, 64, 64), (2, 2, 5, 83), (7, 1, 20, 3), (4, 2, 80, 37, "Q8_0"), (50, 1, 8, 8)]
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
@@ -93,7 +93,7 @@ def test_attention(backend, geometry):
         assert_close(ours.step(*chunks), reference.step(*chunks), tolerance=5e-6)
 
 
-@pytest.mark.parametrize("geometry", GEOMETRIES[:3], ids=str)
+@pytest.mark.parametrize("geometry", GEOMETRIES[:4], ids=str)
 def test_attention_has_the_same_bits_however_it_is_chunked(backend, geometry):
     whole, layer = Attending(backend, *geometry).step((0, 0, 600)), Attending(backend, *geometry)
     edges = [0, 1, 2, 63, 65, 250, 255, 256, 257, 258, 509, 514, 515, 599, 600]
@@ -136,8 +136,9 @@ def test_scores_beyond_half_precision(backend):
     assert_close(ours.step((0, 0, 40)), reference.step((0, 0, 40)))
 
 
-def test_what_a_page_held_before_is_never_seen(backend):
-    dirty, clean = (Attending(backend, *GEOMETRIES[0]) for _ in range(2))
+@pytest.mark.parametrize("geometry", [GEOMETRIES[0], GEOMETRIES[3]], ids=str)
+def test_what_a_page_held_before_is_never_seen(backend, geometry):
+    dirty, clean = (Attending(backend, *geometry) for _ in range(2))
     dirty.inputs["k"][1], dirty.inputs["v"][1], dirty.pages[1] = np.nan, np.inf, dirty.pages[0]
     dirty.step((1, 0, 300))
     for chunk in ((0, 0, 70), (0, 70, 71)):

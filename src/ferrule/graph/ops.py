@@ -57,7 +57,7 @@ class KeyValueCache:
     heads: int
     key_width: int
     value_width: int
-    type: TensorType  # F16 or F32
+    type: TensorType  # F16, F32, or Q8_0 as `entry_bytes` has it
     window: int | None  # how many positions up to a query's own, that one included; None for all
     causal: bool  # if not, a query sees as far ahead as back, and a run must hold its whole sequence
 
@@ -67,7 +67,14 @@ class KeyValueCache:
 
     @property
     def page_bytes(self) -> int:
-        return self.type.block_bytes * PAGE_TOKENS * self.heads * (self.key_width + self.value_width)
+        return (
+            PAGE_TOKENS * self.heads * sum(entry_bytes(self.type, each) for each in (self.key_width, self.value_width))
+        )
+
+
+def entry_bytes(kind: TensorType, width: int) -> int:
+    """Of one key or value. In Q8_0, each block has its scale in float32, and the last one may be short."""
+    return width + 4 * -(-width // kind.block_size) if kind.quantized else width * kind.block_bytes
 
 
 @dataclass(frozen=True)
@@ -126,7 +133,7 @@ class Map:
 @dataclass(frozen=True)
 class Product:
     weight: Weight
-    round_activations: bool  # whether x may be rounded to int8 when the weights are quantized
+    round_activations: bool  # whether x may be rounded: to int8 for quantized weights, and to BF16 for those in BF16
 
 
 @dataclass(frozen=True)

@@ -3,26 +3,23 @@
 A query's history is cut into *spans* at fixed positions. Each span gives a partial result (its greatest score, the sum
 of its shares, and its mix of values), and these are merged in order. So the bits depend on the position alone, whether
 one thread does all of a query's spans or each span is an item of its own.
-
-In a page, each head has its keys as [channel, token], so that a vector holds many scores, then its values as
-[token, channel].
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ferrule import jit
-from ferrule.formats.reals import REAL_TYPES, load_reals, narrow
+from ferrule.backends.cpu.cache_page import Entries
+from ferrule.backends.cpu.matmul.real import add_outer_product
 from ferrule.formats.tensor_types import TensorType
-from ferrule.graph.ops import PAGE_TOKENS, KeyValueCache, Store
-from ferrule.jit import Floats, Index, Longs, Pointer, Value, Variable, f32, i32
+from ferrule.graph.ops import PAGE_TOKENS, KeyValueCache, Store, entry_bytes
+from ferrule.jit import Floats, Index, Longs, Pointer, Value, Variable, f32, i32, u8
 
 SPAN = 4 * PAGE_TOKENS
 TILE_QUERIES = 48  # the most in an item, unless a single row has more
-PAGE_SLACK = 64  # bytes: the last row of values is read in whole vectors
 MOST_GROUP_FLOATS = 1 << 18  # in the queries and results of one cache head, which have to fit a thread's scratch
 _VECTORS = 4  # of sums that each query keeps in registers
 _NO_SCORE = -3e38  # finite, so that the difference of two is not NaN
@@ -50,9 +47,9 @@ class Geometry:
         return jit.ceil_div(self.value_width, _PADDING) * _PADDING
 
     @property
-    def head_size(self) -> int:
-        """How many numbers one head has in a page."""
-        return PAGE_TOKENS * (self.key_width + self.value_width)
+    def head_bytes(self) -> int:
+        """In a page."""
+        return PAGE_TOKENS * sum(entry_bytes(self.type, width) for width in (self.key_width, self.value_width))
 
     @property
     def partial_floats(self) -> int:
@@ -85,14 +82,15 @@ class _Head:
         entry = tiles + item % tile_count * len(Tile._fields)
         return _Head(shape, Tile(*(entry[i] for i in range(len(Tile._fields)))), item // tile_count, layer)
 
-    def keys(self, position: Value) -> Pointer:
+    def keys(self, position: Value) -> Entries:
         """Those of the page that holds this position."""
         pages = self.tile.pages if self.shape.store is Store.PAGES else self.tile.window_pages
         page = Pointer.at(pages, jit.i64)[position // PAGE_TOKENS]
-        return Pointer.at(page + self.layer, REAL_TYPES[self.shape.type]) + self.index * self.shape.head_size
+        start = Pointer.at(page + self.layer, u8) + self.index * self.shape.head_bytes
+        return Entries(start, self.shape.type, self.shape.key_width, by_channel=True)
 
-    def values(self, position: Value) -> Pointer:
-        return self.keys(position) + PAGE_TOKENS * self.shape.key_width
+    def values(self, position: Value) -> Entries:
+        return Entries(self.keys(position).end, self.shape.type, self.shape.value_width, by_channel=False)
 
     @property
     def queries(self) -> Value:
@@ -128,30 +126,25 @@ class _Head:
 
 @jit.kernel
 def store(item: Value, tiles: Longs, tile_count: Value, layer: Value, k: Floats, v: Floats, *, shape: Geometry) -> None:
-    target, head = jit.target(), _Head.of(item, tiles, tile_count, layer, shape)
+    """Items go tile by tile, so that threads do not both bring in the same new page."""
+    head = _Head.of(item % shape.cache_heads * tile_count + item // shape.cache_heads, tiles, tile_count, layer, shape)
     with jit.loop(head.tile.rows) as row:
         position, source = head.tile.position + row, (head.tile.first_row + row) * shape.cache_heads + head.index
-        keys = head.keys(position) + position % PAGE_TOKENS
-        values = head.values(position) + position % PAGE_TOKENS * shape.value_width
-        for start, count in jit.vectors(shape.key_width, target.lanes):
-            stored = narrow((k + source * shape.key_width + start).load(target.lanes, count), shape.type)
-            for lane in range(count):
-                keys[(start + lane) * PAGE_TOKENS] = stored[lane]
-        for start, count in jit.vectors(shape.value_width, target.lanes):
-            stored = narrow((v + source * shape.value_width + start).load(target.lanes, count), shape.type)
-            (values + start).store(stored, count)
+        head.keys(position).store(position % PAGE_TOKENS, k + source * shape.key_width)
+        head.values(position).store(position % PAGE_TOKENS, v + source * shape.value_width)
 
 
 def _multiply(
-    factors: list[Pointer], stored: Pointer, kind: TensorType, stride: int, steps: Index, sums: list[list[Variable]]
+    factors: list[Pointer],
+    load: Callable[[Index, Index], Value],
+    first: Index,
+    steps: Index,
+    sums: list[list[Variable]],
 ) -> None:
-    """sums[query] += factors[query][step] * stored[step], for each step in order."""
+    """sums[query] += factors[query][step] * the vectors that `load` gives from `first` on, for each step in order."""
     with jit.loop(steps) as step:
-        scalars = [factor[step] for factor in factors]
-        for vector in range(len(sums[0])):
-            loaded = load_reals(stored + step * stride, kind, vector * jit.target().lanes)
-            for scalar, row in zip(scalars, sums, strict=True):
-                row[vector].value = jit.fma(loaded, scalar, row[vector].value)
+        vectors = (load(step, first + vector * jit.target().lanes) for vector in range(len(sums[0])))
+        add_outer_product(vectors, [factor + step for factor in factors], sums)
 
 
 def _zeros(queries: int, vectors: int) -> list[list[Variable]]:
@@ -193,9 +186,11 @@ def _span(head: _Head, queries: Pointer, first: Value, start: Value, partials: P
     scores = jit.scratch(f32, tall * SPAN)
     score_rows = [scores + query * SPAN for query in range(tall)]
     with jit.loop(length, start=skipped, step=_VECTORS * lanes) as offset:
-        sums, keys = _zeros(tall, _VECTORS), head.keys(start + offset) + offset % PAGE_TOKENS
+        sums, keys = _zeros(tall, _VECTORS), head.keys(start + offset)
         factors = [queries + (first + query) * shape.key_width for query in range(tall)]
-        _multiply(factors, keys, shape.type, PAGE_TOKENS, shape.key_width, sums)
+        _multiply(
+            factors, lambda channel, token: keys.load(token, channel), offset % PAGE_TOKENS, shape.key_width, sums
+        )
         _store_sums(sums, score_rows, offset)
     with jit.loop(tall) as query:
         summary = partials + query * shape.partial_floats + shape.mix_floats
@@ -205,15 +200,15 @@ def _span(head: _Head, queries: Pointer, first: Value, start: Value, partials: P
     for channel, count in jit.vectors(shape.value_width, _VECTORS * lanes):
         sums = _zeros(tall, jit.ceil_div(count, lanes))
         with jit.loop(shared, start=skipped, step=PAGE_TOKENS) as offset:
-            values, steps = head.values(start + offset) + channel, jit.minimum(shared - offset, PAGE_TOKENS)
-            _multiply([row + offset for row in score_rows], values, shape.type, shape.value_width, steps, sums)
+            values, steps = head.values(start + offset), jit.minimum(shared - offset, PAGE_TOKENS)
+            _multiply([row + offset for row in score_rows], values.load, channel, steps, sums)
         _store_sums(sums, [partials + query * shape.partial_floats for query in range(tall)], channel)
     # Each query goes on alone: a share of 0 would not keep out a later token's value if that is infinite.
     with jit.loop(tall, start=1) as query:
         with jit.loop(jit.minimum(head.seen(first + query) - start, SPAN), start=shared) as offset:
-            values = head.values(start + offset) + offset % PAGE_TOKENS * shape.value_width
+            values, token = head.values(start + offset), offset % PAGE_TOKENS
             for channel, _ in _channels(shape):
-                mix, loaded = partials + query * shape.partial_floats + channel, load_reals(values, shape.type, channel)
+                mix, loaded = partials + query * shape.partial_floats + channel, values.load(token, channel)
                 mix.store(jit.fma(loaded, scores[query * SPAN + offset], mix.load(lanes)))
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.backends.cpu.attention import PAGE_SLACK, SPAN, TILE_QUERIES, spans_seen
+from ferrule.backends.cpu.attention import SPAN, TILE_QUERIES, spans_seen
+from ferrule.backends.cpu.cache_page import PAGE_SLACK
 from ferrule.backends.cpu.lowering.nodes import Lowering
 from ferrule.backends.cpu.matmul.panels import Panels
 from ferrule.backends.cpu.steps import Buffer, Frame, Sizes, Step, in_stages

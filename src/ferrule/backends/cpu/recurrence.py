@@ -12,7 +12,7 @@ from ferrule.backends.cpu.matmul.method import Job, Method
 from ferrule.backends.cpu.spans import Span
 from ferrule.formats.tensor_types import TensorType
 from ferrule.graph.ops import Weight
-from ferrule.jit import Floats, Longs, Target, Value, Variable, f32, i64, u8
+from ferrule.jit import Floats, Longs, Pointer, Target, Value, Variable, f32, i64, u8
 
 LSTM_STATE_VECTORS = 3  # the cell, and the outputs of the last even step and the last odd one
 
@@ -125,26 +125,35 @@ def delta_rule(
     counts = [shape.value_width - first_column - offset for offset in offsets]
     with jit.when(span.position.equals(0)), jit.loop(shape.strip_floats, step=lanes) as index:
         (state + index).store(f32(0, lanes))
+
+    def key_start(step: Value) -> Value:
+        row = span.first_row + jit.minimum(step, span.rows - 1)
+        return (row * shape.key_heads + head % shape.key_heads) * shape.key_width
+
+    def cells(channel: Value) -> list[Pointer]:
+        return [state + channel * offsets.stop + offset for offset in offsets]
+
+    # What a row's key recalls is summed while the row before it writes the state, so each row is one pass.
+    recalled = [Variable(f32(0, lanes)) for _ in offsets]
+    with jit.loop(shape.key_width) as channel:
+        for cell, total in zip(cells(channel), recalled, strict=True):
+            total.value = jit.fma(cell.load(lanes), k[key_start(i64(0)) + channel], total.value)
     with jit.loop(span.rows) as step:
-        row = span.first_row + step
-        own, key_start = row * shape.heads + head, (row * shape.key_heads + head % shape.key_heads) * shape.key_width
+        own, keys, next_keys = (span.first_row + step) * shape.heads + head, key_start(step), key_start(step + 1)
         decay, start = decays[own], own * shape.value_width + first_column
-        recalled, results = ([Variable(f32(0, lanes)) for _ in offsets] for _ in range(2))
-        with jit.loop(shape.key_width) as channel:
-            for offset, total in zip(offsets, recalled, strict=True):
-                old = (state + channel * offsets.stop + offset).load(lanes)
-                total.value = jit.fma(old, k[key_start + channel], total.value)
         corrections = [
             ((v + start + offset).load(lanes, count) - total.value * decay) * rates[own]
             for offset, count, total in zip(offsets, counts, recalled, strict=True)
         ]
+        results = [Variable(f32(0, lanes)) for _ in offsets]
+        for total in recalled:
+            total.value = 0
         with jit.loop(shape.key_width) as channel:
-            key, query = k[key_start + channel], q[key_start + channel]
-            for offset, correction, total in zip(offsets, corrections, results, strict=True):
-                cell = state + channel * offsets.stop + offset
+            key, query, next_key = k[keys + channel], q[keys + channel], k[next_keys + channel]
+            for cell, correction, result, total in zip(cells(channel), corrections, results, recalled, strict=True):
                 cell.store(new := jit.fma(correction, key, cell.load(lanes) * decay))
-                total.value = jit.fma(new, query, total.value)
-        for offset, count, total in zip(offsets, counts, results, strict=True):
-            (y + start + offset).store(total.value, count)
+                result.value, total.value = jit.fma(new, query, result.value), jit.fma(new, next_key, total.value)
+        for offset, count, result in zip(offsets, counts, results, strict=True):
+            (y + start + offset).store(result.value, count)
         with jit.when(span.snapshot_rows.equals(step + 1)):
             jit.copy(span.snapshot(place) + strip * shape.strip_floats, state, shape.strip_floats)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ferrule.backends.reference import signals
 from ferrule.base.machine import free_memory
 from ferrule.formats.decode import dequantize
+from ferrule.formats.tensor_types import TensorType
 from ferrule.graph import ops
 from ferrule.graph.batch import Batch, Run
 from ferrule.graph.nodes import Graph, Inputs, Tensor
@@ -94,7 +95,7 @@ class ReferenceProgram:
             case ops.Rope():
                 return _rope(op, given[0], batch.turns(op, node.axis or Axis.ROWS))
             case ops.CacheWrite(cache):
-                self._write(cache, np.concatenate(given, axis=-1), batch)
+                self._write(cache, np.concatenate([_as_stored(x, cache.type) for x in given], axis=-1), batch)
                 return np.zeros(0)
             case ops.Attention():
                 return self._attention(op, node.axis or Axis.ROWS, batch, given[0], *given[2:])
@@ -136,7 +137,7 @@ class ReferenceProgram:
     def _pages(self, cache: ops.KeyValueCache, run: Run) -> tuple[list[Array], Array]:
         """A run's pages, and its rows' places in them."""
         first, numbers = run.pages_in(cache.store)
-        blank = np.zeros((PAGE_TOKENS, cache.heads, cache.key_width + cache.value_width), cache.type.dtype)
+        blank = np.zeros((PAGE_TOKENS, cache.heads, cache.key_width + cache.value_width), np.float32)
         pages = [self._state[cache.store, number].setdefault(cache, blank.copy()) for number in numbers]
         return pages, np.arange(run.position, run.position + run.rows) - first * PAGE_TOKENS
 
@@ -150,7 +151,7 @@ class ReferenceProgram:
         cache, heads, results = op.cache, q.shape[1], []
         for run, queries in zip(batch.runs, np.split(q, np.cumsum([r.length(axis) for r in batch.runs])), strict=False):
             pages, places = self._pages(cache, run)
-            history = np.concatenate(pages)[: places[-1] + 1].astype(np.float32)
+            history = np.concatenate(pages)[: places[-1] + 1]
             history = history.repeat(heads // cache.heads, axis=1).swapaxes(0, 1)  # [head, position, width]
             keys, values = np.split(history, [cache.key_width], axis=-1)
             scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * np.float32(op.scale)
@@ -159,6 +160,14 @@ class ReferenceProgram:
             sunk = np.broadcast_to(np.float32(-np.inf) if sinks is None else sinks, (1, len(queries), heads)).T
             results.append((_softmax(np.concatenate([scores, sunk], axis=-1))[..., :-1] @ values).swapaxes(0, 1))
         return np.concatenate(results)
+
+
+def _as_stored(x: Array, kind: TensorType) -> Array:
+    if not kind.quantized:
+        return x.astype(kind.dtype)
+    blocks = np.split(x, range(kind.block_size, x.shape[-1], kind.block_size), axis=-1)
+    peaks = [np.maximum(np.abs(block).max(axis=-1, keepdims=True), 1e-30) for block in blocks]
+    return np.dstack([np.rint(block * (127 / peak)) * (peak / 127) for block, peak in zip(blocks, peaks, strict=True)])
 
 
 def _softmax(scores: Array) -> Array:

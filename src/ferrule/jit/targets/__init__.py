@@ -9,11 +9,12 @@ from ferrule.base.errors import Error, unknown_name
 from ferrule.jit import tiles
 from ferrule.jit.targets.arm import Neon
 from ferrule.jit.targets.portable import LARGEST_BYTE, WIDEST_VECTOR, Target
-from ferrule.jit.targets.x86 import Amx, Avx2, Avx2Vnni, Avx512
+from ferrule.jit.targets.x86 import Amx, Avx2, Avx2Vnni, Avx512, Avx512Bf16
 
 __all__ = ["LARGEST_BYTE", "TARGETS", "WIDEST_VECTOR", "Target", "available_targets", "default_target"]
 
-TARGETS = {target.name: target for target in (Amx(), Avx512(), Avx2Vnni(), Avx2(), Neon(), Target())}  # best first
+_BEST_FIRST = Amx(), Avx512Bf16(), Avx512(), Avx2Vnni(), Avx2(), Neon(), Target()
+TARGETS = {target.name: target for target in _BEST_FIRST}
 
 
 @cache

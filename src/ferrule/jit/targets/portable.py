@@ -39,6 +39,7 @@ class Target:
     registers = 16
     has_byte_dot = False  # without one, `byte_pairs` is much cheaper than `add_byte_products`
     has_short_pairs = True  # whether `add_short_pairs` is as cheap as a multiplication
+    has_bfloat_pairs = False
     has_tiles = False
     pages_at_once = 1  # that a thread should stream from
 
@@ -108,6 +109,10 @@ class Target:
     def add_short_pairs(self, total: Value, a: Value, b: Value) -> Value:
         """total + the sum of the products of the two i16 in each lane."""
         return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+    def add_bfloat_pairs(self, a: Value, b: Value, total: Value) -> Value:
+        """total + the sum of the products of the two bfloat16 in each lane, if `has_bfloat_pairs`."""
+        raise NotImplementedError
 
     def relax(self) -> None:
         """One turn of a spinning wait."""

@@ -5,11 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+from llvmlite import ir
 from numpy.typing import NDArray
 
 from ferrule.jit.memory import table
 from ferrule.jit.targets.portable import LARGEST_BYTE, NativeFloats, intrinsic
-from ferrule.jit.values import Value, i8, i16, i32, select, u16, u32
+from ferrule.jit.tracing import builder
+from ferrule.jit.values import Value, f32, i8, i16, i32, select, u16, u32
+
+
+class _Bfloat(ir.HalfType):  # type: ignore[misc]
+    """llvmlite has no name for it."""
+
+    def __str__(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(object.__new__(_Bfloat), 32)
 
 
 class Avx2(NativeFloats):
@@ -86,8 +98,18 @@ class Avx512(Avx2Vnni):
             yield from (found & 0xFFFF, found >> 16)
 
 
-class Amx(Avx512):
+class Avx512Bf16(Avx512):
+    name = "avx512-bf16"
+    features: tuple[str, ...] = (*Avx512.features, "avx512bf16")
+    has_bfloat_pairs = True
+
+    def add_bfloat_pairs(self, a: Value, b: Value, total: Value) -> Value:
+        a, b = (Value(builder().bitcast(each.broadcast(self.lanes).ir, _BFLOATS), u16) for each in (a, b))
+        return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", f32, total, a, b)
+
+
+class Amx(Avx512Bf16):
     name = "amx"
-    features: tuple[str, ...] = (*Avx512.features, "amx-tile", "amx-int8")
+    features: tuple[str, ...] = (*Avx512Bf16.features, "amx-tile", "amx-int8")
     has_tiles = True
     pages_at_once = 8

@@ -1,7 +1,7 @@
 """The steps that read matrices."""
 
 from ferrule.backends.cpu.lowering.listing import End, Listing
-from ferrule.backends.cpu.matmul import experts, lookup
+from ferrule.backends.cpu.matmul import experts, lookup, paired
 from ferrule.backends.cpu.matmul.choice import Split, choose_method, split_work
 from ferrule.backends.cpu.matmul.kernels import matmul
 from ferrule.backends.cpu.matmul.method import Method
@@ -36,7 +36,8 @@ def product(
     weight, target, y, source = op.weight, listing.target, end.y, table or x
     width, depth = weight.shape
     kind, inner = weight.type, y.row_bytes // (4 * width)
-    rounds = kind.quantized and op.round_activations and channels % WIDEST_VECTOR == 0
+    pairs = not channels and paired.can_pair(kind, target, depth)
+    rounds = op.round_activations and (pairs or (kind.quantized and channels % WIDEST_VECTOR == 0))
 
     def plan(frame: Frame) -> tuple[int, Method]:
         rows = frame.sizes.length(y.axis) * inner
@@ -44,7 +45,10 @@ def product(
 
     def round_input(frame: Frame) -> Launch:
         rows, method = plan(frame)
-        kernel = round_rows.address(target, layout=method.rounded, channels=channels)
+        if pairs:
+            kernel = paired.round_rows.address(target, tall=method.tall)
+        else:
+            kernel = round_rows.address(target, layout=method.rounded, channels=channels)
         return Launch(kernel, frame.words(source, read[0], rows, depth), ceil_div(rows, method.tall))
 
     def multiply(frame: Frame) -> Launch:

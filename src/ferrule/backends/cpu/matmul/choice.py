@@ -7,6 +7,7 @@ from ferrule.backends.cpu.matmul.integer import IntegerStream, IntegerSweep
 from ferrule.backends.cpu.matmul.kernels import MOST_BAND_ROWS
 from ferrule.backends.cpu.matmul.layout import REAL_PANEL_VECTORS
 from ferrule.backends.cpu.matmul.method import Method
+from ferrule.backends.cpu.matmul.paired import PairedStream, PairedSweep
 from ferrule.backends.cpu.matmul.real import RealStream, RealSweep
 from ferrule.backends.cpu.matmul.rounding import scheme_for
 from ferrule.backends.cpu.matmul.tiled import TILE_ROWS, LongGroupTiles, ShortGroupTiles
@@ -23,6 +24,8 @@ _ITEMS_A_THREAD = 8
 def choose_method(
     kind: TensorType, target: Target, rows: int, width: int, round_activations: bool, windowed: bool = False
 ) -> Method:
+    """`round_activations` is for quantized weights, or those that `can_pair`."""
+
     def height(choices: tuple[int, ...]) -> int:
         """Padding wastes work, and a tile costs about one row more than it has."""
         return choices[-1] if rows > 24 else min(choices, key=lambda tall: ceil_div(rows, tall) * (tall + 1))
@@ -36,11 +39,12 @@ def choose_method(
             return tiled(kind, target, TILE_ROWS, panels=8)
         return IntegerSweep(kind, target, height((2, 4, 6) if roomy and target.lanes > 4 else (2, 4)), panels=2)
     panels = REAL_PANEL_VECTORS if kind.quantized else 1
+    stream, sweep = (PairedStream, PairedSweep) if round_activations else (RealStream, RealSweep)
     if rows <= (1 if kind.quantized else 6 if roomy else 2) and not windowed:
-        return RealStream(kind, target, rows, panels)
+        return stream(kind, target, rows, panels)
     vectors = ceil_div(width, target.lanes)
     spans = {min(vectors, REAL_PANEL_VECTORS), (vectors - 1) % REAL_PANEL_VECTORS + 1}
-    return RealSweep(kind, target, height((2, 4, 6) if roomy else (2,)), panels, windowed, tuple(sorted(spans)))
+    return sweep(kind, target, height((2, 4, 6) if roomy else (2,)), panels, windowed, tuple(sorted(spans)))
 
 
 class Split(NamedTuple):

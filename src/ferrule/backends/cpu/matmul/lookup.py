@@ -2,7 +2,7 @@
 
 from ferrule import jit
 from ferrule.backends.cpu.matmul.layout import panel_block_bytes, panel_rows
-from ferrule.backends.cpu.matmul.real import decode_block
+from ferrule.backends.cpu.matmul.real import decoded_block, store_columns
 from ferrule.backends.cpu.matmul.repack import lane_rows, repack_block
 from ferrule.formats.reals import load_reals
 from ferrule.formats.tensor_types import TensorType
@@ -15,7 +15,8 @@ def from_panels(item: Value, panels: Longs, ids: Ints, y: Floats, depth: Value, 
     height, size, wanted = panel_rows(kind, jit.target().lanes), kind.block_size, ids[item].to(i64)
     decoded = jit.scratch(f32, size * height)
     with jit.loop(depth // size) as block:
-        decode_block(kind, Pointer.at(panels[wanted // height], u8), block, decoded, height)
+        start = Pointer.at(panels[wanted // height], u8) + block * panel_block_bytes(kind, jit.target().lanes)
+        store_columns(decoded_block(kind, start), decoded, height)
         with jit.loop(size) as column:
             y[item * depth + block * size + column] = decoded[column * height + wanted % height]
 
@@ -31,6 +32,6 @@ def from_rows(item: Value, table: Bytes, ids: Ints, y: Floats, depth: Value, *, 
             return
         panel, decoded = jit.scratch(u8, panel_block_bytes(kind, lanes)), jit.scratch(f32, size * lanes)
         repack_block(kind, lane_rows(row, first, blocks, kind.block_bytes), panel)
-        decode_block(kind, panel, i64(0), decoded, lanes)
+        store_columns(decoded_block(kind, panel), decoded, lanes)
         with jit.loop(jit.minimum(blocks - first, lanes)) as lane, jit.loop(size) as column:
             out[(first + lane) * size + column] = decoded[column * lanes + lane]

@@ -57,7 +57,9 @@ class Panels:
             if len(weight.shape) == 3:  # any thread may get any expert, so they come last
                 experts[weight] = np.full(weight.shape[0] * len(starts), self._pool.threads)
                 continue
-            method = choose_method(weight.type, self._target, 1, weight.shape[0], round_activations=True)
+            method = choose_method(
+                weight.type, self._target, 1, weight.shape[0], round_activations=weight.type.quantized
+            )
             split = split_work(method, 1, *weight.shape, self._pool.threads)
             items[weight] = first + starts // split.item_columns
             first += split.items

@@ -12,7 +12,7 @@ Integer sums are the same in any order and the float steps go by position, so ev
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 
 from ferrule import jit
 from ferrule.formats.description import BlockFormat
@@ -77,9 +77,7 @@ class RoundedLayout:
     in_halves: bool
     has_totals: bool
     tall: int
-    whole_rows: bool = (
-        False  # bytes [row, value] instead, which tiles want and vectors read more slowly
-    )
+    whole_rows: bool = False  # bytes [row, value] instead, which tiles want and vectors read more slowly
 
     @property
     def starts(self) -> int:
@@ -121,6 +119,15 @@ class RoundedRow:
         return self._word(sub_block + (1 + self.layout.starts))
 
 
+def round_to_bytes(values: list[Value]) -> tuple[Value, list[Value]]:
+    """One scale for all these vectors, and their codes as i32."""
+    # Compared as integers, a NaN is the greatest of all, so it reaches the result through the scale.
+    magnitudes = reduce(jit.maximum, (abs(value).view(i32) for value in values))
+    greatest = jit.fold(magnitudes, jit.maximum).view(f32)
+    inverse = jit.select(greatest > 1e-30, LARGEST_BYTE / greatest, 0)
+    return greatest * (1 / LARGEST_BYTE), [jit.nearest_integer(value * inverse) for value in values]
+
+
 @jit.kernel
 def round_rows(
     item: Value, x: Floats, out: Bytes, rows: Value, depth: Value, *, layout: RoundedLayout, channels: int
@@ -135,23 +142,17 @@ def round_rows(
         place = Pointer.at(x.cast(i64)[index // channels], f32) + index % channels if channels else x + index
         return place.load(lanes)
 
-    with jit.loop(layout.tall) as row, jit.loop(depth // layout.group) as group:
+    with jit.loop(depth // layout.group) as group, jit.loop(layout.tall) as row:
         first = jit.minimum(item * layout.tall + row, rows - 1) * depth + group * layout.group
         rounded = RoundedRow(layout, layout.record(out, item, group, depth), row)
-        values = [load(first + start) for start in range(0, layout.group, lanes)]
-        # Compared as integers, a NaN is the greatest of all, so it reaches the result through the scale.
-        magnitudes = i32(0)
-        for value in values:
-            magnitudes = jit.maximum(magnitudes, abs(value).view(i32))
-        greatest = jit.fold(magnitudes, jit.maximum).view(f32)
-        rounded.scale[0] = scale = greatest * (1 / LARGEST_BYTE)
-        inverse = jit.select(greatest > 1e-30, LARGEST_BYTE / greatest, 0)
+        scale, codes = round_to_bytes([load(first + start) for start in range(0, layout.group, lanes)])
+        rounded.scale[0] = scale
         for sub_block in range(layout.group // layout.sub_block):
             sums = i32(0)
             for start in range(0, layout.sub_block, lanes):
-                codes = jit.nearest_integer(values[(sub_block * layout.sub_block + start) // lanes] * inverse)
-                (rounded.values(sub_block) + start).cast(i8).store(codes.to(i8))
-                sums += codes
+                own = codes[(sub_block * layout.sub_block + start) // lanes]
+                (rounded.values(sub_block) + start).cast(i8).store(own.to(i8))
+                sums += own
             if layout.starts and layout.in_halves:
                 low, high = (jit.lane_sum(sums * i32(half * (lanes // 4))) * layout.start_factor for half in _HALVES)
                 rounded.start(sub_block)[0] = low & 0xFFFF | high << 16
