@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.models import PROSE, SMOL, random_ids
+from support.models import PROSE, SMOL, random_ids, watch_steps
 
 import ferrule
 from ferrule.jit.targets import available_targets
@@ -15,14 +15,6 @@ IDS = random_ids(600)
 @pytest.fixture(params=available_targets(), ids=str)
 def target(request, monkeypatch):
     monkeypatch.setenv("FERRULE_CPU_TARGET", request.param.name)
-
-
-def watch_steps(llm, monkeypatch):
-    program, steps = llm._engine._scheduler._program, []
-    monkeypatch.setattr(
-        program, "run", lambda batch, inputs, run=program.run: steps.append(batch) or run(batch, inputs)
-    )
-    return steps
 
 
 def test_threads_and_chunks(small_model, target):

@@ -74,7 +74,7 @@ class Extend(Task):
     def complete(self):
         return len(self.tokens) == len(self.expected)
 
-    def draft(self, room):
+    def draft(self, room, model=None):
         return [0] * min(room, 3)
 
     def consume(self, logits, draft):
@@ -188,6 +188,17 @@ def test_generation_goes_on_while_a_long_prompt_is_read():
     for _ in range(8):
         scheduler.step()
     assert short.complete and not long.complete
+
+
+def test_a_short_request_does_not_wait_for_a_long_prompt_which_still_gets_half_of_each_step():
+    program, _, scheduler = setup(chunk=20)
+    long, twin, short = Extend([2] * 1000, 1), Extend([2] * 1000 + [1], 1), Extend([1] * 30, 3)
+    scheduler.add(long), scheduler.step(), scheduler.add(twin), scheduler.add(short)
+    for _ in range(6):
+        scheduler.step()
+    assert short.tokens == short.expected and scheduler._running[long].length >= 20 + 6 * 10
+    finish(scheduler)
+    assert twin.cached >= 960 and program.rows < 1100
 
 
 def test_a_task_that_cannot_fit_fails_alone():

@@ -68,3 +68,11 @@ def mean_kl(expected, actual):
 
 def decibels(expected, actual):
     return 20 * np.log10(np.linalg.norm(expected) / np.linalg.norm(expected - actual))
+
+
+def watch_steps(llm, monkeypatch):
+    program, steps = llm._engine._scheduler._program, []
+    monkeypatch.setattr(
+        program, "run", lambda batch, inputs, run=program.run: steps.append(batch) or run(batch, inputs)
+    )
+    return steps

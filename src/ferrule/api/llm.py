@@ -11,18 +11,14 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule import gguf
+from ferrule.api.loading import CACHE_TYPES, POOLINGS, chosen, load_draft, open_model
 from ferrule.api.prompter import Prompter
 from ferrule.api.prompts import Ids, Prompt, checked_ids, fitting, is_chat
 from ferrule.api.request import Request
 from ferrule.api.texts import Inputs, Scores, unit_rows
-from ferrule.base.errors import Error, unknown_name, whole_number
-from ferrule.convert.adapters import Adapter, open_adapters
-from ferrule.layers.pooling import Pooling
-from ferrule.models.assembly import LONGEST_CONTEXT, Use, language_model, model_settings
-from ferrule.models.dialects import standard
-from ferrule.models.family import LanguageFamily
-from ferrule.models.registry import family_for_file
+from ferrule.base.errors import Error, whole_number
+from ferrule.convert.adapters import Adapter
+from ferrule.models.assembly import LONGEST_CONTEXT, Use
 from ferrule.runtime.devices import open_devices, place
 from ferrule.runtime.engine import Engine
 from ferrule.runtime.generation import Generation
@@ -32,10 +28,8 @@ from ferrule.runtime.task import Scoring
 from ferrule.store.resolve import Named, locate
 from ferrule.text.chat import TEMPLATE_KEY, has_chat_template
 from ferrule.text.messages import Message
-from ferrule.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
-_POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "last": Pooling.LAST}
 _USES = {
     "generate": "a model for generating text",
     "embed": "a model for embeddings (LLM.embed)",
@@ -51,6 +45,7 @@ class LLM:
     tokens in one sequence, by default as many as the model was trained on; memory is taken only as they are used.
     `chunk` is the most tokens in one step, which bounds how long a prompt holds up replies under way. `adapters` are
     paths, `LoRA`s or `ControlVector`s. `pooling` ("mean", "cls" or "last") loads any model for `embed`.
+    `draft` is a smaller model that guesses ahead. `cache_type` "Q8_0" keeps keys and values in about half the memory.
     """
 
     def __init__(
@@ -63,28 +58,23 @@ class LLM:
         chunk: int = 512,
         adapters: Adapter | Iterable[Adapter] = (),
         pooling: str | None = None,
+        draft: Named | None = None,
+        cache_type: str | None = None,
     ) -> None:
         backends = open_devices(device, threads)
         chunk = whole_number("chunk", chunk, 1, 8192)
         context = None if context is None else whole_number("context", context, 1, LONGEST_CONTEXT)
-        if pooling is not None and str(pooling).lower() not in _POOLINGS:
-            raise unknown_name("pooling", str(pooling), _POOLINGS)
+        pooled, cache_type = chosen("pooling", pooling, POOLINGS), chosen("cache type", cache_type, CACHE_TYPES)
         adapters = adapters if isinstance(adapters, Iterable) and not isinstance(adapters, str) else [adapters]
         stored = locate(model)
         self.path, self.preset, adapters = stored.path, stored.preset, [*stored.adapters, *adapters]
-        with gguf.open(self.path) as written:
-            file = standard(written)
-            family_for_file(file, LanguageFamily)  # before its tokenizer could be refused instead
-            self.metadata = self.preset.over(file.metadata)
-            self._tokenizer = Tokenizer(file.metadata)
-            settings = model_settings(file, self._tokenizer.size, context)
-            trained = settings.count("context_length", context, most=1 << 32)
-            with open_adapters(adapters, settings) as opened:
-                built = language_model(settings, _POOLINGS.get(str(pooling).lower()), opened)
-                backend = place(built.graph, backends)
-                self._engine = Engine(built.graph, backend, chunk)
-        self.device, self.context = backend.name, settings.context
-        self.use, self._result_width = built.use, built.graph.result.size
+        with open_model(self.path, context, cache_type, pooled, adapters) as opened:
+            graph, self.use, settings, self._tokenizer = opened
+            self.metadata = self.preset.over(dict(settings.file.metadata))
+            trained, backend = settings.count("context_length", context, most=1 << 32), place(graph, backends)
+            guesser = None if draft is None else load_draft(locate(draft).path, opened, backends, chunk, cache_type)
+            self._engine = Engine(graph, backend, chunk, guesser)
+        self.device, self.context, self._result_width = backend.name, settings.context, graph.result.size
         self.vocabulary_size = self._tokenizer.size
         self._prompter = Prompter(self.metadata, self._tokenizer, self.context, self.preset)
         if self.context > trained:

@@ -19,6 +19,10 @@ Output = Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to wr
 Device = Annotated[str, typer.Option(help="auto, cpu or reference; or several, in order of preference.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads. By default, one for each core that may be used.")]
 Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence. By default, the model's own limit.")]
+Draft = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A smaller model that guesses ahead. Replies stay the same.")
+]
+CacheType = Annotated[str | None, typer.Option(help="Of keys and values: F16, or Q8_0 for about half the memory.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ferrule.cli.arguments import Context, Device, Json, Model, Threads
+from ferrule.cli.arguments import CacheType, Context, Device, Json, Model, Threads
 from ferrule.cli.display import print_table
 
 
@@ -21,6 +21,7 @@ def bench(
     device: Device = "auto",
     threads: Threads = None,
     context: Context = None,
+    cache_type: CacheType = None,
     as_json: Json = False,
 ) -> None:
     """Measure how many tokens a second a model reads and writes."""
@@ -29,7 +30,7 @@ def bench(
     from ferrule.base.machine import thread_count
 
     work, results = Workload(depth, parallel, temperature), {}
-    with LLM(model, device, threads, context) as llm:
+    with LLM(model, device, threads, context, cache_type=cache_type) as llm:
         for name, measure, tokens in (
             ("prompt", work.prompt_rate, prompt),
             ("generate", work.generation_rate, generate),

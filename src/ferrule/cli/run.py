@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ferrule.base.errors import Error
-from ferrule.cli.arguments import Context, Device, Model, Threads, assignment
+from ferrule.cli.arguments import CacheType, Context, Device, Draft, Model, Threads, assignment
 from ferrule.cli.display import note, read_text
 
 
@@ -54,6 +54,8 @@ def run(
     device: Device = "auto",
     threads: Threads = None,
     context: Context = None,
+    cache_type: CacheType = None,
+    draft: Draft = None,
 ) -> None:
     """Answer a prompt, or chat."""
     from ferrule.api.llm import LLM
@@ -96,7 +98,7 @@ def run(
     text = text + piped if raw else "\n\n".join(part for part in (text, piped.strip("\n")) if part.strip())
     if not text and (prompt or not typed):
         raise Error("The prompt is empty. Give one as an argument, pipe one in, or run this in a terminal to chat.")
-    with LLM(model, device, threads, context, adapters=adapters) as llm:
+    with LLM(model, device, threads, context, adapters=adapters, draft=draft, cache_type=cache_type) as llm:
         for name in llm.preset.options:  # a stored model's parameters come before this command's defaults
             if getattr(command.get_parameter_source(name), "name", None) == "DEFAULT":
                 del options[name]  # type: ignore[misc]

@@ -32,7 +32,7 @@ def merge_maps(graph: Graph) -> Graph:
             taken_in = inner.op.expression.substitute(names[len(inputs) - 1 :])
             expression = node.op.expression.substitute([*names[:place], taken_in, *names[place:]])
             merged[node] = replace(node, op=Map(expression), inputs=joined)
-    return Graph(merged[graph.result])
+    return replace(graph, result=merged[graph.result])
 
 
 def sources_of_maps(graph: Graph) -> dict[Tensor, Tensor]:

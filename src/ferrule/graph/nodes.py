@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ def in_order(results: Iterable[Tensor]) -> list[Tensor]:
 @dataclass(frozen=True)
 class Graph:
     result: Tensor
+    sources: tuple[Path, ...] = ()  # the files that all its weights follow from, if they are known
 
     @cached_property
     def nodes(self) -> list[Tensor]:

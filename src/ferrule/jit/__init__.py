@@ -1,7 +1,7 @@
 """A small typed vector language, traced from Python and compiled by LLVM for the processor at hand."""
 
 from ferrule.jit import tiles
-from ferrule.jit.compiler import Kernel, kernel
+from ferrule.jit.compiler import Kernel, kernel, toolchain
 from ferrule.jit.control import Variable, copy, keep_order, loop, repeat_while, vectors, when
 from ferrule.jit.functions import (
     ceil_div,
@@ -77,6 +77,7 @@ __all__ = [
     "table",
     "target",
     "tiles",
+    "toolchain",
     "transpose",
     "u8",
     "u16",

@@ -46,7 +46,7 @@ class Kernel:
     def _load(self, target: Target, constants: dict[str, Hashable]) -> int:
         variant = repr((self._body.__qualname__, target, sorted(constants.items())))
         assert " at 0x" not in variant, f"a constant has no lasting name: {variant}"
-        digest = hashlib.sha256(_toolchain() + Path(inspect.getfile(self._body)).read_bytes() + variant.encode())
+        digest = hashlib.sha256(toolchain() + Path(inspect.getfile(self._body)).read_bytes() + variant.encode())
         name = f"{self._body.__name__}_{digest.hexdigest()[:32]}"
         code = cached("kernels", name, lambda: _machine(target).emit_object(self.optimized(name, target, constants)))
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -93,7 +93,7 @@ def kernel(body: Callable[..., None]) -> Kernel:
 
 
 @cache
-def _toolchain() -> bytes:
+def toolchain() -> bytes:
     """A digest of everything, besides a kernel's own file and constants, that shapes its code."""
     digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info} {llvm.get_process_triple()}".encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):

@@ -29,6 +29,12 @@ class Adapters:
     directions: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by the layer whose output they move
     _used: set[str] = field(default_factory=set)
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that the low-rank factors come from."""
+        paths = dict.fromkeys(change.path for changes in self.low_ranks.values() for change in changes)
+        return [file for path in paths for file in (sorted(path.glob("adapter_*")) if path.is_dir() else [path])]
+
     def changes_to(self, name: str, shape: tuple[int, ...]) -> list[LowRank]:
         self._used.add(name)
         *experts, out, given = shape

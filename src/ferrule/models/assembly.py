@@ -33,11 +33,14 @@ def model_settings(file: ModelFile, vocabulary: int, context: int | None = None)
 
 
 def language_model(
-    settings: ModelSettings, pooling: Pooling | None = None, adapters: Adapters | None = None
+    settings: ModelSettings,
+    pooling: Pooling | None = None,
+    adapters: Adapters | None = None,
+    cache_type: str | None = None,
 ) -> LanguageModel:
     """With every tensor of the file checked and used. `pooling` overrides what the file says."""
     file = settings.file
-    family, weights = family_for_file(file, LanguageFamily), Weights(file, True, adapters or Adapters())
+    family, weights = family_for_file(file, LanguageFamily), Weights(file, True, adapters or Adapters(), cache_type)
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise settings.refuse("its weights expect rotated activations (prism.hadamard), which is not supported")
     x = family.forward(settings, weights)

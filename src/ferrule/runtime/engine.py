@@ -10,6 +10,7 @@ from ferrule.backends.protocol import Backend
 from ferrule.base.errors import Error
 from ferrule.graph.nodes import Graph
 from ferrule.graph.ops import Store
+from ferrule.runtime.draft_model import DraftModel
 from ferrule.runtime.pages import PagePool
 from ferrule.runtime.scheduler import MOST_RUNNING, Scheduler
 from ferrule.runtime.slots import Slots
@@ -26,8 +27,8 @@ _MOST_SNAPSHOTS = 2 * MOST_RUNNING
 class Engine:
     """Any thread may submit tasks. They all run on the engine's own, where Ctrl-C cannot leave a step half done."""
 
-    def __init__(self, graph: Graph, backend: Backend, chunk: int) -> None:
-        self._scheduler: TaskQueue | None = _scheduler(graph, backend, chunk)
+    def __init__(self, graph: Graph, backend: Backend, chunk: int, draft_model: DraftModel | None = None) -> None:
+        self._scheduler: TaskQueue | None = scheduler_for(graph, backend, chunk, IDLE_CACHE_BYTES, draft_model)
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._arrivals: list[Task] = []
@@ -83,7 +84,9 @@ class Engine:
                 scheduler.abandon(error)
 
 
-def _scheduler(graph: Graph, backend: Backend, chunk: int) -> TaskQueue:
+def scheduler_for(
+    graph: Graph, backend: Backend, chunk: int, idle_bytes: int, draft_model: DraftModel | None = None
+) -> TaskQueue:
     program, sizes = backend.compile(graph), graph.piece_bytes
     if graph.needs_whole_sequences:
         return WholeTexts(program, chunk, graph.long_after)
@@ -93,11 +96,11 @@ def _scheduler(graph: Graph, backend: Backend, chunk: int) -> TaskQueue:
             return max(backend.free_memory() - _SPARE_BYTES, 0) // size
 
         size = sizes.get(store, 1)
-        return Allowance(room, min(IDLE_CACHE_BYTES // size // len(sizes), room() // 4 // len(sizes), most_idle))
+        return Allowance(room, min(idle_bytes // size // len(sizes), room() // 4 // len(sizes), most_idle))
 
     pages = PagePool(allowance(Store.PAGES), program.copy, graph.window, allowance(Store.WINDOW_PAGES))
     slots = Slots(allowance(Store.SLOTS, _MOST_SNAPSHOTS), program.copy) if Store.SLOTS in sizes else None
-    return Scheduler(program, pages, chunk, slots, graph.long_after)
+    return Scheduler(program, pages, chunk, slots, graph.long_after, draft_model)
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

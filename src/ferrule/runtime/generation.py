@@ -14,7 +14,7 @@ from ferrule.runtime.options import Options
 from ferrule.runtime.replies import FinishReason, Logprob, Piece, Usage
 from ferrule.runtime.sampling import Sampler
 from ferrule.runtime.speculation import Lookup
-from ferrule.runtime.task import Logits, Task
+from ferrule.runtime.task import Guesser, Logits, Task
 from ferrule.text.reader import Reader
 from ferrule.text.tokenizer import Tokenizer
 
@@ -55,11 +55,11 @@ class Generation(Task):
     def complete(self) -> bool:
         return self._reason is not None
 
-    def draft(self, room: int) -> list[int]:
+    def draft(self, room: int, model: Guesser | None = None) -> list[int]:
         if not self._lookup:
             return []
         room = min(room, self._limit - len(self.tokens) - 1)
-        guess = self._lookup.draft(self.tokens, room)
+        guess = self._lookup.draft(self.tokens, room, model)
         if not self._constraint:
             return guess
         forced, guess = self._constraint.forced[: max(room, 0)], self._constraint.allowed_start(guess)

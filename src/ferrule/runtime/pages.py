@@ -85,6 +85,10 @@ class PagePool:
         history.marks = [known] if known >= history.length + PAGE_TOKENS else []
         return history
 
+    def known(self, tokens: Sequence[int], long: bool) -> int:
+        """The length of the longest prefix that pages hold."""
+        return self._path(tokens, self._roots[long])[1]
+
     def _path(self, tokens: Sequence[int], parent: Page) -> tuple[list[Page], int]:
         """The pages that hold the longest known prefix, and its length."""
         path, length = list[Page](), 0

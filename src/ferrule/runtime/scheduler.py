@@ -1,6 +1,8 @@
 """Continuous batching: each step takes the next rows of every running sequence."""
 
 import math
+import time
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from ferrule.backends.protocol import Program
 from ferrule.base.errors import Error
 from ferrule.graph.batch import Batch, Run, Snapshot
 from ferrule.layers.vocabulary import POSITIONS, TOKENS
+from ferrule.runtime.draft_model import DraftModel
 from ferrule.runtime.pages import History, PagePool, common_length
 from ferrule.runtime.slots import Slots
 from ferrule.runtime.task import Logits, Task
@@ -19,6 +22,8 @@ _ROWS_WORTH_GUESSING = 16  # a step of more rows is bound by arithmetic, so draf
 # Where later requests tend to turn off from a prompt, in tokens before its end. A chat's next turn often spells the
 # opening of this reply differently, and a long text is asked another question.
 _TURNINGS = 16, 640
+# A step that several tasks wait for takes about so long, if that leaves it enough rows to share its weights well.
+_SHARED_SECONDS, _LEAST_SHARED_ROWS = 0.3, 128
 WORTH_A_SNAPSHOT = 16  # tokens: a hybrid reads fewer again
 
 
@@ -32,14 +37,24 @@ class _Share(NamedTuple):
 
 
 class Scheduler(TaskQueue):
-    """Tasks are served in the order of their arrival, and the newest give way when pages run out."""
+    """Tasks are served in the order of their arrival, and the newest give way when pages run out.
+
+    A prompt that needs several more steps leaves up to half of each to replies and to much shorter prompts behind it.
+    """
 
     def __init__(
-        self, program: Program, pages: PagePool, chunk: int, slots: Slots | None = None, long_after: float = math.inf
+        self,
+        program: Program,
+        pages: PagePool,
+        chunk: int,
+        slots: Slots | None = None,
+        long_after: float = math.inf,
+        draft_model: DraftModel | None = None,
     ) -> None:
         super().__init__(program, chunk, long_after)
-        self._pages, self._slots = pages, slots
+        self._pages, self._slots, self._draft_model = pages, slots, draft_model
         self._running: dict[Task, History] = {}
+        self._shared_chunk = min(chunk, _LEAST_SHARED_ROWS)
 
     @property
     def idle(self) -> bool:
@@ -50,12 +65,18 @@ class Scheduler(TaskQueue):
             self._end(task)
         if not (shares := self._plan()):
             return
-        batch = Batch([share.run for share in shares])
+        start, batch = time.perf_counter(), Batch([share.run for share in shares])
         tokens = np.array([token for share in shares for token in share.known + share.draft], np.int32)
         logits = self._program.run(batch, {TOKENS: tokens, POSITIONS: batch.positions().astype(np.int32)})
         for share in shares:
             self._deliver(share, logits[: share.run.outputs])
             logits = logits[share.run.outputs :]
+        seconds = time.perf_counter() - start
+        if len(tokens) >= _LEAST_SHARED_ROWS:  # in whole multiples, since each new size of step has to be prepared
+            multiples = int(len(tokens) / seconds * _SHARED_SECONDS / _LEAST_SHARED_ROWS)
+            self._shared_chunk = min(max(multiples, 1) * _LEAST_SHARED_ROWS, self._chunk)
+        if self._draft_model:
+            self._draft_model.settle(seconds, len(shares), len(tokens))
 
     def abandon(self, error: BaseException) -> None:
         for task in list(self._running):
@@ -63,12 +84,17 @@ class Scheduler(TaskQueue):
         super().abandon(error)
 
     def _plan(self) -> list[_Share]:
-        """Only the newest running task can be in the middle of its prompt, so generation never waits behind one."""
         shares: list[_Share] = []
-        room, crowded = self._chunk, False
-        while room > 0 and (len(shares) < len(self._running) or (not crowded and self._admit())):
-            task = list(self._running)[len(shares)]
-            if share := self._share(task, room):
+        room = self._chunk if len(self._running) + len(self._waiting) == 1 else self._shared_chunk
+        crowded = overtaken = False
+        while room > 0 and (len(shares) < len(self._running) or (not crowded and not overtaken and self._admit())):
+            task, *behind = list(self._running)[len(shares) :]
+            if (left := self._left(task)) > room and not crowded:
+                while left > 2 * room > 4 * sum(map(self._left, behind)) and self._admit_shorter_than(left // 2):
+                    behind.append(next(reversed(self._running)))
+                overtaken = True
+            spared = min(sum(map(self._left, behind)), room // 2) if left > room - len(behind) else 0
+            if share := self._share(task, room - spared):
                 shares.append(share)
                 room -= share.run.rows
             elif len(self._running) == 1:
@@ -77,6 +103,18 @@ class Scheduler(TaskQueue):
                 self._set_back(next(reversed(self._running)))
                 crowded = True
         return shares
+
+    def _left(self, task: Task) -> int:
+        return len(task.tokens) - self._running[task].length
+
+    def _admit_shorter_than(self, limit: int) -> bool:
+        """The first waiting task with so little to read. One that shares a running prompt waits to find it cached."""
+        for task in islice(self._waiting, MOST_RUNNING):
+            if task.cached is None and len(task.tokens) - self._pages.known(task.tokens, self._is_long(task)) < limit:
+                self._waiting.remove(task)
+                self._waiting.appendleft(task)
+                return self._admit()
+        return False
 
     def _admit(self) -> bool:
         while self._waiting and ((task := self._waiting[0]).cancelled or not self._pages.could_hold(len(task.tokens))):
@@ -88,7 +126,7 @@ class Scheduler(TaskQueue):
         choices = self._slots.lengths(reusable) if self._slots else None
         self._running[task] = history = self._pages.resume(reusable, choices, self._is_long(task))
         turnings = (len(task.tokens) - back for back in _TURNINGS)
-        history.marks += [mark for mark in turnings if mark >= history.length + WORTH_A_SNAPSHOT]
+        history.marks += [mark for mark in turnings if mark >= history.length + WORTH_A_SNAPSHOT] + [task.resumed_at]
         if self._slots:
             history.slot = self._slots.start(task.tokens[: history.length])
         if task.cached is None:
@@ -106,7 +144,8 @@ class Scheduler(TaskQueue):
         mark, draft = marks[0] if marks and marks[0] <= end else None, []
         if end == len(task.tokens) and not mark:
             last = start + room if history.long else int(min(start + room, self._long_after))
-            draft = task.draft(min(last - end, _ROWS_WORTH_GUESSING // len(self._running) - 1))
+            most = min(last - end, _ROWS_WORTH_GUESSING // len(self._running) - 1)
+            draft = task.draft(most, self._draft_model.guess if self._draft_model else None)
             draft = draft if self._pages.reserve(history, end + len(draft)) else []
         snapshot = None
         if self._slots and (mark or draft):  # a wrong draft has to be taken back

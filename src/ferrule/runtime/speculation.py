@@ -4,6 +4,8 @@ A guess only chooses which rows are computed early. Each token is still sampled 
 the one that no guessing would give.
 """
 
+from ferrule.runtime.task import Guesser
+
 _KEY_TOKENS = 3
 _LONGEST_LOOK_BACK = 32
 
@@ -14,24 +16,26 @@ class Lookup:
         self._indexed = _KEY_TOKENS
         self._source = 0  # of the last guess's next token, if the reply is still following it
         self._doubt = 1  # grows with each guess that fails early
+        self._guessed = False
 
-    def draft(self, tokens: list[int], room: int) -> list[int]:
-        """The longer the reply has been repeating something, the more is guessed."""
+    def draft(self, tokens: list[int], room: int, model: Guesser | None) -> list[int]:
+        """The longer the reply has been repeating something, the more is guessed. Elsewhere, `model` is asked."""
         for position in range(self._indexed, len(tokens)):
             self._followers[tuple(tokens[position - _KEY_TOKENS : position])] = position
         self._indexed = max(len(tokens), self._indexed)
         places = (self._source, self._followers.get(tuple(tokens[-_KEY_TOKENS:]), 0))
         self._source = source = max(places, key=lambda place: _agreement(tokens, place))
         length = min(_agreement(tokens, source) - _KEY_TOKENS - self._doubt, room)
-        if length < 2:
-            return []
+        self._guessed = length >= 2
+        if not self._guessed:
+            return model(tokens, room) if model else []
         period = tokens[source : source + length]  # shorter where the reply repeats its own end
         return (period * length)[:length]
 
     def note(self, drafted: int, added: int) -> None:
         """A step with a draft of that length added that many tokens."""
         self._source += added
-        if drafted:
+        if drafted and self._guessed:
             self._doubt = max(self._doubt - 1, 0) if 2 * (added - 1) >= drafted else min(self._doubt + 2, 24)
 
 

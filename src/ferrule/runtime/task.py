@@ -1,6 +1,7 @@
 """A sequence that the scheduler works on."""
 
 import threading
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from ferrule.base.errors import Error
 
 Logits = NDArray[np.float32]
+Guesser = Callable[[list[int], int], list[int]]  # tokens, room -> what may come next
 
 
 class Task:
@@ -17,6 +19,7 @@ class Task:
         self.tokens, self.second_text = tokens, second_text  # where that starts, in a reranker's pair
         self.next_output = next_output  # the first position whose logits are still wanted
         self.cached: int | None = None  # how many tokens were found in the cache, once it has started
+        self.resumed_at = 0  # a length at which a later task is sure to take it up
         self.cancelled = False
         self.error: BaseException | None = None
         self.ended = threading.Event()
@@ -25,7 +28,7 @@ class Task:
     def complete(self) -> bool:
         return self.next_output >= len(self.tokens)
 
-    def draft(self, room: int) -> list[int]:
+    def draft(self, room: int, model: Guesser | None = None) -> list[int]:
         """A guess at the tokens that come next, which are then run in the same step."""
         return []
 

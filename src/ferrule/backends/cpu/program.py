@@ -56,7 +56,7 @@ class CpuProgram:
         matrices = [
             [each for step in stage for each in step.reads if not isinstance(each, Buffer)] for stage in self._stages
         ]
-        self._panels = Panels(matrices, target, shared_pool(threads))
+        self._panels = Panels(matrices, graph.sources, target, shared_pool(threads))
         # Steps refer to their lowering in a cycle, so the arrays move here, where they go as soon as the program does.
         self._arrays, self._lowered.arrays = self._panels.tables | self._lowered.arrays, {}
         self._fixed = {place: array.ctypes.data for place, array in self._arrays.items()}

@@ -1,0 +1,79 @@
+"""From a language model's file to its graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ferrule import gguf
+from ferrule.backends.protocol import Backend
+from ferrule.base.errors import Error, unknown_name
+from ferrule.convert.adapters import Adapter, open_adapters
+from ferrule.graph.nodes import Graph
+from ferrule.layers.pooling import Pooling
+from ferrule.layers.settings import ModelSettings
+from ferrule.models.assembly import Use, language_model, model_settings
+from ferrule.models.dialects import standard
+from ferrule.models.family import LanguageFamily
+from ferrule.models.registry import family_for_file
+from ferrule.runtime.devices import place
+from ferrule.runtime.draft_model import DraftModel
+from ferrule.runtime.engine import scheduler_for
+from ferrule.text.tokenizer import Tokenizer
+
+CACHE_TYPES = {name.lower(): name for name in ("F32", "F16", "Q8_0")}
+POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "last": Pooling.LAST}
+_TOKENS = "tokenizer.ggml.tokens"
+_DRAFT_IDLE_BYTES = 256 << 20  # each wrong guess leaves a page behind
+
+
+class Opened(NamedTuple):
+    graph: Graph
+    use: Use
+    settings: ModelSettings
+    tokenizer: Tokenizer
+
+
+def chosen(what: str, name: object, choices: Mapping[str, Any]) -> Any:
+    """In any letter case. None stands for the default."""
+    if name is not None and str(name).lower() not in choices:
+        raise unknown_name(what, str(name), choices)
+    return choices.get(str(name).lower())
+
+
+@contextlib.contextmanager
+def open_model(
+    path: Path,
+    context: int | None,
+    cache_type: str | None,
+    pooling: Pooling | None = None,
+    adapters: Sequence[Adapter] = (),
+) -> Iterator[Opened]:
+    """The graph has to be compiled inside the block, while its files are open."""
+    with gguf.open(path) as written:
+        file = standard(written)
+        family_for_file(file, LanguageFamily)  # before its tokenizer could be refused instead
+        tokenizer = Tokenizer(file.metadata)
+        settings = model_settings(file, tokenizer.size, context)
+        with open_adapters(adapters, settings) as changes:
+            built = language_model(settings, pooling, changes, cache_type)
+            yield Opened(replace(built.graph, sources=(*written.paths, *changes.files)), built.use, settings, tokenizer)
+
+
+def load_draft(
+    path: Path, large: Opened, backends: Sequence[Backend], chunk: int, cache_type: str | None
+) -> DraftModel:
+    with open_model(path, None, cache_type) as small:
+        if other := next((each for each in (large, small) if each.use != "generate"), None):
+            raise Error(f"{other.settings.file.path.name} does not generate text, so it has no part in drafting.")
+        pairs = list(zip(*(each.settings.file.metadata[_TOKENS] for each in (large, small)), strict=False))
+        if sum(a != b for a, b in pairs) > len(pairs) // 50:  # relatives differ in their control tokens
+            raise Error(
+                f"{path.name} cannot draft for {large.settings.file.path.name}, because their vocabularies differ. "
+                "Choose a smaller model of the same family."
+            )
+        scheduler = scheduler_for(small.graph, place(small.graph, backends), chunk, _DRAFT_IDLE_BYTES)
+        return DraftModel(scheduler, len(pairs), small.settings.context)

@@ -1,0 +1,60 @@
+"""A draft model changes which rows are computed early, and nothing else."""
+
+import pytest
+from support.families import generative
+from support.models import SMOL, random_ids, watch_steps
+
+import ferrule
+from ferrule.runtime import draft_model
+from ferrule.runtime.draft_model import DraftModel
+from ferrule.runtime.task_queue import TaskQueue
+
+SAMPLINGS = [{}, {"temperature": 0.6, "seed": 5}]
+
+
+@pytest.fixture
+def always_guessing(monkeypatch):
+    """So that the clock has no say."""
+    monkeypatch.setattr(draft_model, "_MOST_LOSS", 0)
+
+
+@pytest.mark.parametrize("options", SAMPLINGS, ids=str)
+def test_the_reply_is_the_same_in_fewer_steps(options, always_guessing, monkeypatch):
+    llm, options = ferrule.LLM(SMOL, draft=f"{SMOL}:Q4_0"), options | {"max_tokens": 60, "ignore_eos": True}
+    prompts = ["def quicksort(items):", "The capital of France is"]
+    expected = [reply.tokens for reply in llm.generate_many(prompts, speculate=False, **options)]
+    steps = watch_steps(llm, monkeypatch)
+    assert [reply.tokens for reply in llm.generate_many(prompts, **options)] == expected
+    assert len(steps) < 45
+
+
+def test_a_hybrid_drafts_for_a_hybrid(tmp_path_factory, always_guessing, monkeypatch):
+    folder, _ = generative("qwen35", tmp_path_factory.getbasetemp())
+    monkeypatch.setattr(draft_model, "_LEAST_CONFIDENCE", 0)
+    llm, prompt = ferrule.LLM(f"{folder}:F32", draft=f"{folder}:Q4_0"), random_ids(90)
+    expected, steps = llm.generate(prompt, 80, ignore_eos=True, speculate=False), watch_steps(llm, monkeypatch)
+    assert llm.generate(prompt, 80, ignore_eos=True).tokens == expected.tokens
+    assert 12 < len(steps) < 75  # some guesses were right, and some were not
+
+
+def test_another_vocabulary_is_refused(small_model):
+    with pytest.raises(ferrule.Error, match="vocabularies differ"):
+        ferrule.LLM(SMOL, draft=small_model)
+
+
+class Zeros(TaskQueue):
+    """Always guesses three zeros."""
+
+    def step(self):
+        self._waiting.popleft().tokens += [0] * 3
+
+
+@pytest.mark.parametrize(("reply", "least", "most"), [(0, 990, 1000), (1, 5, 40)])
+def test_guessing_goes_on_only_while_it_pays(reply, least, most):
+    model, tokens, guesses = DraftModel(Zeros(None, 1, 0), 2, 1 << 20), [1], 0
+    for _ in range(1000):
+        guess = model.guess(tokens, 3)
+        guesses += bool(guess)
+        tokens += [reply] * (1 + len(guess) * (reply == 0))
+        model.settle(1500 if guess else 1000, 1, 1 + len(guess))
+    assert least <= guesses <= most
