@@ -77,6 +77,7 @@ class Generating(Shape):
     seed: int | None = None
     stop: Texts = []
     ignore_eos: bool = False
+    speculate: bool = True
     response_format: Format | None = None
     json_schema: Object | None = None
     regex: str = ""
@@ -86,7 +87,7 @@ class Generating(Shape):
 
     def options(self) -> Object:
         options = self.given("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")
-        options |= self.given("repeat_penalty", "repeat_last_n", "ignore_eos", "truncate")
+        options |= self.given("repeat_penalty", "repeat_last_n", "ignore_eos", "speculate", "truncate")
         if limits := self.given("max_completion_tokens", "max_tokens", "n_predict"):
             options["max_tokens"] = next(iter(limits.values()))
         if self.given("top_k"):
