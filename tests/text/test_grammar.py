@@ -158,6 +158,8 @@ def nested(depth):
         ({"schema": nested(70)}, "nested more than 64"),
         ({"schema": {"const": "a" * 300_000}}, "limit is 262,144"),
         ({"regex": "(?=a)"}, "The regex cannot be enforced.*look-around"),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"schema": {"$ref": "#"}}, "no text fits it"),
         ({"regex": "a", "schema": {}}, "only one of schema and regex"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"regex": "a", "think": False, "logit_bias": {97: -np.inf}}, "every token that the grammar allows"),
@@ -175,6 +177,11 @@ def nested(depth):
 def test_what_cannot_be_kept_is_refused_by_name(name, options, message):
     with pytest.raises(ferrule.Error, match=message):
         family(name).writing("a", **options)
+
+
+def test_the_longest_chain_of_references_does_not_overflow_the_stack():
+    links = {str(i): {"properties": {"a": {"$ref": f"#/$defs/{i + 1}"}}} for i in range(990)}
+    assert family("qwen3").writing("{}", schema={"$ref": "#/$defs/0", "$defs": links | {"990": {}}}).text == "{}"
 
 
 def test_a_tool_that_is_not_enforced_may_have_any_schema():

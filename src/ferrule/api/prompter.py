@@ -60,6 +60,10 @@ class Prompter:
                 )
             if is_chat(prompt) and form.place == "answer" and (structure or form.toolbox.required):
                 raise Error("A message that is continued cannot be kept to a schema, regex, grammar or required tool.")
+            if structure and (form.reasoning or form.toolbox.tools):  # they would hide that no answer is possible
+                self._compiler.compile(
+                    reply_grammar(tokenizer, Form(), structure), parts_alone(tokenizer, Form(), structure)
+                )
             grammar = reply_grammar(tokenizer, form, structure)
             constraint = self._compiler.compile(grammar, parts_alone(tokenizer, form, structure))
         if form.reasoning or form.toolbox.tools:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # A byte of a mask -> what is added to the logits of its eight tokens.
 _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+_STACK_BYTES = 255 << 20  # as much as Windows allows. Only what is used takes memory
+_stack_size_lock = threading.Lock()
 
 
 class Constraint:
@@ -76,10 +78,29 @@ class Compiler:
             if self._indexed is None:
                 vocabulary = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer))
                 self._indexed = llguidance.LLTokenizer(vocabulary, eos_token=sorted(self._tokenizer.stop_ids))
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._indexed, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # some faults show only now
-        return matcher
+        limits = llguidance.LLParserLimits(max_items_in_row=8000, verbose_errors=False)  # for wide objects
+        indexed = self._indexed
+
+        def build() -> "LLMatcher":
+            matcher = llguidance.LLMatcher(indexed, grammar, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # some faults show only now
+            return matcher
+
+        return _on_a_deep_stack(build)
+
+
+def _on_a_deep_stack(build: Callable[[], "LLMatcher"]) -> "LLMatcher":
+    """llguidance recurses along each chain of references, and the whole process ends if the stack does."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1, "ferrule-grammar") as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                built = pool.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return built.result()
 
 
 class _Vocabulary:
@@ -110,4 +131,5 @@ class _Vocabulary:
 def _reason(message: str) -> str:
     """Without its place in a grammar that the caller never saw."""
     message = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", re.split(r"\n +\d+ \| ", message)[0])
-    return f"{' '.join(message.split()):.400}"
+    message = " ".join(message.replace("<non-verbose/>", "").replace("NoExtensionBias", "no text fits it").split())
+    return message if len(message) < 400 else f"{message[:200]} ... {message[-200:]}"

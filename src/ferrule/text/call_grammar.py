@@ -10,7 +10,6 @@ from ferrule.text.schemas import ANNOTATIONS, Schema, detached, is_free_text, sa
 from ferrule.text.tools import Tool
 
 _OF_A_PLAIN_OBJECT = "type", "properties", "required", "additionalProperties", "$defs", "definitions"
-_MOST_MEMBERS = 256
 
 
 def calls_after_opening(lark: Lark, dialect: Dialect, tools: list[Tool], parallel: bool) -> str:
@@ -56,8 +55,6 @@ class _Arguments:
         """In the order of the schema, or for Gemma of the alphabet, as its template shows them."""
         required, others = schema.get("required", []), schema.get("additionalProperties", {})
         members = schema["properties"] | {key: others for key in required if key not in schema["properties"]}
-        if len(members) > _MOST_MEMBERS:
-            raise self._refusal(f"an object in it has more than {_MOST_MEMBERS} properties")
         keys = sorted(members, key=str.lower) if self._notation is Notation.GEMMA else list(members)
         comma = {Notation.PYTHON: '", "', Notation.GEMMA: '","', Notation.TAGS: ""}[self._notation]
         first = later = '""'  # the members from here on: where none has been written, and where one has

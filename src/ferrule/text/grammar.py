@@ -9,9 +9,11 @@ from ferrule.text.call_grammar import call_of, calls_after_opening
 from ferrule.text.dialects import CHANNELS
 from ferrule.text.form import Form
 from ferrule.text.lark import ANY_TEXT, INDENTED, Lark, either
-from ferrule.text.schemas import MAX_SIZE, Schema, checked_schema, tightened
+from ferrule.text.schemas import Schema, checked_schema, tightened
 from ferrule.text.tokenizer import Tokenizer
 
+_MOST_CHARACTERS = {"regex": 1 << 13, "grammar": 1 << 17}
+_MOST_RULES = 2000
 _LITERAL_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|//.*|/(?:[^/\\\n]|\\.)*/')
 
 
@@ -31,8 +33,8 @@ class Structure(NamedTuple):
         name, value = given.popitem()
         if name == "schema":
             return Structure(name, tightened(checked_schema(value, "The schema")))
-        if not isinstance(value, str) or len(value) > MAX_SIZE or re.search("[\ud800-\udfff]", value):
-            raise Error(f"{name} must be a string of at most {MAX_SIZE:,} whole characters.")
+        if not isinstance(value, str) or len(value) > _MOST_CHARACTERS[name] or re.search("[\ud800-\udfff]", value):
+            raise Error(f"{name} must be a string of at most {_MOST_CHARACTERS[name]:,} whole characters.")
         return Structure(name, _from_regex(value) if name == "regex" else _from_gbnf(value))
 
     def within(self, lark: Lark) -> str:
@@ -76,12 +78,16 @@ def parts_alone(tokenizer: Tokenizer, form: Form, structure: Structure | None) -
 def _from_regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # which the library would drop
+        raise Error("The regex ends in a lone backslash.")
     return f"start: /{regex_to_lark(pattern, 'dw') or '()'}/"
 
 
 def _from_gbnf(text: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
+    if text.count("::=") > _MOST_RULES:
+        raise Error(f"The grammar has more than {_MOST_RULES:,} rules, which is the limit.")
     try:
         lark = gbnf_to_lark(text.removeprefix("\ufeff").replace("\r\n", "\n"))
     except RecursionError:

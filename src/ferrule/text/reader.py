@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ferrule.text.calls import Calls
 from ferrule.text.dialects import CHANNELS, THINK, Notation
@@ -16,12 +15,6 @@ from ferrule.text.tools import ToolCallDelta
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([A-Za-z0-9_./:-]+)")
 
 
-class Said(NamedTuple):
-    text: str
-    reasoning: str
-    calls: list[ToolCallDelta]
-
-
 class Reader:
     """For a reply that is only text."""
 
@@ -29,7 +22,8 @@ class Reader:
         self.stops = stream.stops
         self.reasoning_tokens = 0
         self._stream = stream
-        self._said = Said("", "", [])
+        self._answered = self._reasoned = ""
+        self._deltas: list[ToolCallDelta] = []
 
     @property
     def done(self) -> bool:
@@ -41,18 +35,16 @@ class Reader:
         return False
 
     def push(self, token: int) -> None:
-        self._add(text=self._stream.push(token))
+        self._answered += self._stream.push(token)
 
     def finish(self) -> None:
-        self._add(text=self._stream.flush())
+        self._answered += self._stream.flush()
 
-    def take(self) -> Said:
-        """What has become certain since the last time."""
-        said, self._said = self._said, Said("", "", [])
-        return said._replace(calls=ToolCallDelta.joined(said.calls)) if said.calls else said
-
-    def _add(self, text: str = "", reasoning: str = "") -> None:
-        self._said = Said(self._said.text + text, self._said.reasoning + reasoning, self._said.calls)
+    def take(self) -> tuple[str, str, list[ToolCallDelta]]:
+        """The text, reasoning and parts of calls that have become certain since the last time."""
+        said = self._answered, self._reasoned, ToolCallDelta.joined(self._deltas) if self._deltas else []
+        self._answered, self._reasoned, self._deltas = "", "", []
+        return said
 
 
 class _Trimmed:
@@ -103,7 +95,7 @@ class ChatReader(Reader):
     def finish(self) -> None:
         self._scanner.ended = True
         self._read(self._stream.flush())
-        self._add(text=self.stops.flush())
+        self._answered += self.stops.flush()
         self.stops.matched = self.stops.matched or self._stream.stops.matched
 
     def _read(self, text: str) -> None:
@@ -114,14 +106,17 @@ class ChatReader(Reader):
             self._done = True
 
     def _text(self, text: str) -> None:
-        self._add(text=self.stops.release(self._signs.spelled(text)))
+        self._answered += self.stops.release(self._signs.spelled(text))
         if self.stops.matched is not None:
             raise Finished
 
+    def _reasoning(self, text: str) -> None:
+        self._reasoned += self._signs.spelled(text)
+
     def _call(self, delta: ToolCallDelta) -> None:
         if delta.name:
-            self._add(text=self.stops.flush())
-        self._said.calls.append(delta)
+            self._answered += self.stops.flush()
+        self._deltas.append(delta)
 
     def _reply(self) -> Reading[None]:
         scanner, form, thinking = self._scanner, self._form, self._form.thinking
@@ -139,8 +134,7 @@ class ChatReader(Reader):
         self._thinking = True
         if fresh:
             yield from self._scanner.run(SPACE)
-        sink = _Trimmed(lambda text: self._add(reasoning=self._signs.spelled(text)))
-        yield from self._scanner.until([self._signs.of(closing)], sink)
+        yield from self._scanner.until([self._signs.of(closing)], _Trimmed(self._reasoning))
         self._thinking = False
 
     def _answer(self) -> Reading[None]:

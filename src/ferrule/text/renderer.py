@@ -24,6 +24,7 @@ MAX_SECONDS = 30.0
 
 _QUESTION = {"role": "user", "content": "a"}
 _NAMES = "qzxfirst1", "qzxsecond"  # of nine letters and digits, so that they also serve as ids
+_TOOLS = [Tool("qzxtool", "a", {"type": "object", "properties": {}}, strict=False).definition]
 
 
 class Renderer:
@@ -45,8 +46,8 @@ class Renderer:
     @cached_property
     def dialect(self) -> Dialect:
         """The template's own, if it really tells the model of tools."""
-        spoken, tools = self._spoken, [Tool(_NAMES[0], "a", {"type": "object", "properties": {}}, False).definition]
-        if spoken is EXPLAINED or spoken.tools_in_system or _NAMES[0] in self._tried([_QUESTION], tools=tools):
+        spoken = self._spoken
+        if spoken is EXPLAINED or spoken.tools_in_system or "qzxtool" in self._tried([_QUESTION], tools=_TOOLS):
             return spoken
         return EXPLAINED
 
@@ -95,7 +96,7 @@ class Renderer:
             calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": {}}} for name in names]
             results = [{"role": "tool", "content": "a", "tool_call_id": name} for name in names]
             if names[-1] in self._tried(
-                [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+                [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results], tools=_TOOLS
             ):
                 return count
         return 0

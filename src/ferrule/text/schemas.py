@@ -10,8 +10,9 @@ from ferrule.text.messages import map_strings
 
 Schema = dict[str, Any]
 
-MAX_SIZE = 1 << 18  # characters of a schema as JSON, of a regular expression or of a grammar
+MAX_SIZE = 1 << 18  # characters as JSON
 MAX_REFERENCES = 1000
+MAX_PROPERTIES = 1000  # of one object that is enforced
 
 ANNOTATIONS = frozenset(
     ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema")
@@ -56,6 +57,8 @@ def tightened(schema: Schema) -> Schema:
             if part.get(keyword) == idle:
                 del part[keyword]
         listed, required = part.get("properties"), part.get("required", [])
+        if isinstance(listed, dict) and len(listed) > MAX_PROPERTIES:
+            raise Error(f"A schema has an object of {len(listed):,} properties, and the limit is {MAX_PROPERTIES:,}.")
         if combined or not (listed and isinstance(listed, dict) and isinstance(required, list)):
             continue
         if "minProperties" not in part and all(isinstance(key, str) and key in listed for key in required):
