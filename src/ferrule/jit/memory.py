@@ -70,8 +70,8 @@ class Pointer:
         return Value(trace().call(name, kind, addresses, i32(1).ir, every_lane, ir.Constant(kind, None)), dtype)
 
     def prefetch(self, level: int = 1) -> None:
-        """Start loading this line into the cache of that level. Any address is harmless."""
-        trace().call("llvm.prefetch.p0", ir.VoidType(), self.ir, i32(0).ir, i32(4 - level).ir, i32(1).ir)
+        """Start loading this line into the cache of that level, or with 0, for one use. Any address is harmless."""
+        trace().call("llvm.prefetch.p0", ir.VoidType(), self.ir, i32(0).ir, i32(-level % 4).ir, i32(1).ir)
 
     # Atomics, all sequentially consistent
 

@@ -41,6 +41,7 @@ class Target:
     has_short_pairs = True  # whether `add_short_pairs` is as cheap as a multiplication
     has_bfloat_pairs = False
     has_tiles = False
+    prefetches_for_one_use = False  # whether that is as quick as a prefetch that stays in the caches
     pages_at_once = 1  # that a thread should stream from
 
     def __repr__(self) -> str:

@@ -102,6 +102,7 @@ class Avx512Bf16(Avx512):
     name = "avx512-bf16"
     features: tuple[str, ...] = (*Avx512.features, "avx512bf16")
     has_bfloat_pairs = True
+    prefetches_for_one_use = True  # without AMX, these are AMD's
 
     def add_bfloat_pairs(self, a: Value, b: Value, total: Value) -> Value:
         a, b = (Value(builder().bitcast(each.broadcast(self.lanes).ir, _BFLOATS), u16) for each in (a, b))

@@ -24,8 +24,8 @@ class End(NamedTuple):
 
 
 class Listing:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, large: bool) -> None:
+        self.target, self.large = target, large  # whether its weights are far more than any cache holds
         self.steps: list[Step] = []
         self.feeds: dict[Buffer, Feed] = {}
         self.arrays: dict[Buffer, NDArray[Any]] = {}  # parameters and tables, which stay where they are

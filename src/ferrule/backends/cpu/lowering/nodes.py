@@ -1,5 +1,6 @@
 """Which steps each op becomes."""
 
+import math
 from functools import partial
 from typing import assert_never
 
@@ -20,10 +21,13 @@ from ferrule.graph.nodes import Graph, Inputs, Tensor
 from ferrule.graph.ops import Axis
 from ferrule.jit import Target
 
+_LARGE_BYTES = 256 << 20
+
 
 class Lowering(Listing):
     def __init__(self, graph: Graph, target: Target) -> None:
-        super().__init__(target)
+        matrices = {node.op.weight for node in graph.nodes if isinstance(node.op, ops.Product)}
+        super().__init__(target, sum(each.type.row_bytes(math.prod(each.shape)) for each in matrices) > _LARGE_BYTES)
         self.caches = Caches(self)
         self._buffers: dict[Tensor, Buffer] = {}
         self._multiplied = {node.op.weight for node in graph.nodes if isinstance(node.op, ops.MatMul)}

@@ -41,7 +41,9 @@ def product(
 
     def plan(frame: Frame) -> tuple[int, Method]:
         rows = frame.sizes.length(y.axis) * inner
-        return rows, choose_method(kind, target, max(rows, 1), width, rounds, windowed=channels > 0)
+        return rows, choose_method(
+            kind, target, max(rows, 1), width, rounds, windowed=channels > 0, large=listing.large
+        )
 
     def round_input(frame: Frame) -> Launch:
         rows, method = plan(frame)
@@ -76,7 +78,7 @@ def expert_product(listing: Listing, op: ops.Product, end: End, x: Buffer, ids: 
         """The method suits an expert with its fair share of the pairs."""
         pairs = frame.sizes.length(x.axis) * chosen
         share = max(pairs // count, 1)
-        method = choose_method(weight.type, target, share, width, rounds, windowed=share > 1)
+        method = choose_method(weight.type, target, share, width, rounds, windowed=share > 1, large=listing.large)
         split = split_work(method, 4 * share if share > 1 else 1, width, depth, 1)
         return pairs, method, split, experts.Extent.of(pairs, count, method.tall, split.band_rows)
 

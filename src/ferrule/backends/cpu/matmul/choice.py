@@ -15,16 +15,22 @@ from ferrule.formats.tensor_types import TensorType
 from ferrule.jit import Target, ceil_div
 
 _BAND_BYTES = 1 << 20  # of activations, which should stay in the second-level cache while the weights pass
-_ITEM_BYTES = 16 << 10  # of weights: less is not worth claiming
+_ITEM_BYTES = 16 << 10, 128 << 10  # of weights. Each claim stalls the stream, but the last item leaves others idle.
 _LEAST_BAND_ROWS = 96
 _ITEMS_A_THREAD = 8
 
 
 @cache
 def choose_method(
-    kind: TensorType, target: Target, rows: int, width: int, round_activations: bool, windowed: bool = False
+    kind: TensorType,
+    target: Target,
+    rows: int,
+    width: int,
+    round_activations: bool,
+    windowed: bool = False,
+    large: bool = False,
 ) -> Method:
-    """`round_activations` is for quantized weights, or those that `can_pair`."""
+    """`round_activations` is for quantized weights, or those that `can_pair`. No cache holds a `large` model."""
 
     def height(choices: tuple[int, ...]) -> int:
         """Padding wastes work, and a tile costs about one row more than it has."""
@@ -33,7 +39,8 @@ def choose_method(
     roomy = target.registers >= 32
     if kind.quantized and round_activations:
         if rows == 1 or (rows <= (8 if roomy else 4) and not windowed):
-            return IntegerStream(kind, target, tall=1 << (rows - 1).bit_length(), panels=1)
+            tall = 1 << (rows - 1).bit_length()
+            return IntegerStream(kind, target, tall, panels=1, once=large and target.prefetches_for_one_use)
         if target.has_tiles and rows > 12:
             tiled = LongGroupTiles if scheme_for(kind, target).group == 256 else ShortGroupTiles
             return tiled(kind, target, TILE_ROWS, panels=8)
@@ -57,7 +64,8 @@ class Split(NamedTuple):
 def split_work(method: Method, rows: int, width: int, depth: int, threads: int) -> Split:
     """Each band unpacks the weights again, so bands are as tall as the cache and the number of threads allow."""
     job_bytes = method.panels * method.block_bytes * (depth // method.kind.block_size)
-    item_columns = ceil_div(_ITEM_BYTES, job_bytes * max(rows, 1)) * method.columns
+    share = job_bytes * ceil_div(width, method.columns) // (_ITEMS_A_THREAD * threads)
+    item_columns = ceil_div(min(max(share, _ITEM_BYTES[0]), _ITEM_BYTES[1]), job_bytes * max(rows, 1)) * method.columns
     items_a_band = ceil_div(width, item_columns)
     fitting = min(max(_BAND_BYTES // method.activation_bytes(depth), _LEAST_BAND_ROWS), MOST_BAND_ROWS)
     sharing = min(ceil_div(_ITEMS_A_THREAD * threads, items_a_band), rows // _LEAST_BAND_ROWS)

@@ -155,8 +155,10 @@ class IntegerMethod(Method):
 class IntegerStream(IntegerMethod):
     """One tile of rows: memory sets the pace, so weights are unpacked in registers as they stream past."""
 
+    once: bool  # see Stream
+
     def multiply(self, job: Job) -> None:
-        stream = Stream(job.panel(0))
+        stream = Stream(job.panel(0), once=self.once)
 
         def fetch(start: Pointer, parts: Iterator[tuple[int, int]], _: Index) -> None:
             stream.read(start, *next(parts))  # a little at each sub-block: a burst would stall the arithmetic

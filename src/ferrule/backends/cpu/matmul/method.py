@@ -100,8 +100,9 @@ class Stream:
     in order, the next is fetched crosswise: the first line of each page, then the second, and so on.
     """
 
-    def __init__(self, start: Pointer) -> None:
-        self._pages = jit.target().pages_at_once
+    def __init__(self, start: Pointer, *, once: bool = False) -> None:
+        """What is read only `once` is kept from pushing everything else out of the caches."""
+        self._pages, self._level = jit.target().pages_at_once, 0 if once else 1
         self._turn = self._pages * CACHE_LINE
         self._reached = Variable((start.address + (self._turn - 1)) & -self._turn)
 
@@ -109,7 +110,7 @@ class Stream:
         """These bytes of a block are read next."""
         if self._pages == 1:
             for line in range(jit.ceil_div(start, CACHE_LINE), jit.ceil_div(stop, CACHE_LINE)):
-                (block + (line * CACHE_LINE + _AHEAD)).prefetch()
+                (block + (line * CACHE_LINE + _AHEAD)).prefetch(self._level)
             jit.keep_order()  # left alone, it gathers a block's prefetches into one burst, which stalls
             return
         window = self._pages * _PAGE
