@@ -149,7 +149,9 @@ def delete(name: str) -> list[Path]:
         files = [file for record in doomed for file in records.files_of(record)]
         for record in doomed:
             record.unlink()
-        return _release(files)
+        kept = _release(files)
+    blobs.prune()
+    return kept
 
 
 def lookup(name: str) -> Entry | None:

@@ -1,7 +1,7 @@
 // Simple Markdown as DOM nodes. Text only ever becomes text nodes, so no reply can bring markup, or load anything.
 
 const DEEPEST = 8; // quotes and lists within each other
-const FENCE = /^( {0,3})(`{3,}(?!.*`)|~{3,})/;
+const FENCE = /^( {0,3})(`{3,}(?=[^`]*$)|~{3,})/;
 const HEADING = /^(#{1,6}) (.*)/;
 const RULE = /^(-{3,}|\*{3,}|_{3,})\s*$/;
 const QUOTE = /^> ?/;
@@ -75,7 +75,7 @@ function blocks(lines, depth) {
       at++;
       const starts = (each) => FENCE.test(each) || HEADING.test(each) || nests(QUOTE, each) || nests(ITEM, each);
       const rest = takeWhile((each) => each.trim() && !starts(each) && !startsTable());
-      nodes.push(element("p", { dir: "auto" }, spans([line, ...rest].join("\n"))));
+      nodes.push(element("p", {}, spans([line, ...rest].join("\n"))));
     }
   }
   return nodes;
