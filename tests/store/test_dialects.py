@@ -46,7 +46,9 @@ def test_gemma_3_with_a_false_cap_and_a_vocabulary_that_does_not_fit_its_table(t
     }
     dropped = [key for key in metadata if key.endswith(("freq_base", "freq_base_swa", "epsilon", "_token_id", "_ids"))]
     theirs = rewritten(path, keys | dict.fromkeys(dropped))
-    np.testing.assert_array_equal(ferrule.LLM(theirs).logits(IDS), ferrule.LLM(path).logits(IDS))
+    np.testing.assert_array_equal(
+        ferrule.LLM(theirs, "reference").logits(IDS), ferrule.LLM(path, "reference").logits(IDS)
+    )
 
 
 def test_gemma_3_puts_no_space_before_a_text(tmp_path):
@@ -63,7 +65,7 @@ def test_embedding_gemma_under_the_name_gemma_3(tmp_path):
     path = rewritten(converted(tmp_path, "gemma3_text", settings, "AutoModel"), {}, extra=dense).rename(tmp_path / "m")
     names = ("dense_2", "dense.0"), ("dense_3", "dense.1"), ("output_norm", "norm")
     theirs = rewritten(path, {"general.architecture": "gemma3"}, names, prefix=("gemma-embedding", "gemma3"))
-    np.testing.assert_array_equal(*(ferrule.LLM(each).embed(["Why? " * 30]) for each in (theirs, path)))
+    np.testing.assert_array_equal(*(ferrule.LLM(each, "reference").embed(["Why? " * 30]) for each in (theirs, path)))
 
 
 def test_gptoss_with_its_gates_joined(tmp_path):
@@ -77,7 +79,9 @@ def test_gptoss_with_its_gates_joined(tmp_path):
     names += [(f"ffn_{part}_exps", "ffn_gate_up_exps") for part in ("gate", "up")]
     keys = {"general.architecture": "gptoss", "gptoss.rope.scaling.type": None, "tokenizer.ggml.pre": "default"}
     theirs = rewritten(path, keys, names, joined, ("gpt-oss", "gptoss"))
-    np.testing.assert_array_equal(ferrule.LLM(theirs).logits(IDS), ferrule.LLM(path).logits(IDS))
+    np.testing.assert_array_equal(
+        ferrule.LLM(theirs, "reference").logits(IDS), ferrule.LLM(path, "reference").logits(IDS)
+    )
 
 
 @pytest.mark.parametrize(("last", "expected"), [("<|eot_id|>", "llama-bpe"), ("other", None)])
