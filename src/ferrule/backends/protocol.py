@@ -1,6 +1,12 @@
-"""What the runtime asks of a back end."""
+"""What the runtime asks of a back end.
 
-from typing import Protocol
+Each package beside this file is a kind of device, such as `cuda`, and needs no registering. Its one entry point is
+`devices(automatic: bool) -> list[Device]`, in its `__init__.py`, which leaves heavy imports to `Device.open`. With
+`automatic` it lists only what `auto` may choose. That call is part of every start, so it has to be quick.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,21 +17,59 @@ from ferrule.graph.ops import Store
 
 
 class Program(Protocol):
-    """A compiled graph with its weights and its state. One thread at a time may use it."""
+    """A compiled graph with its weights and its state. One thread at a time may use it.
+
+    A back end's programs inherit from this class, and define `results` and `copy`.
+    """
+
+    def results(self, batch: Batch, inputs: Inputs) -> list[NDArray[Any]]:
+        """An array for each of `Graph.results`, which later runs leave alone. The axis of outputs may be empty.
+
+        A piece of state takes memory from the first time that it is named.
+        """
+
+    def copy(self, store: Store, source: int, destination: int) -> None:
+        """Only ever of a store that the graph uses."""
 
     def run(self, batch: Batch, inputs: Inputs) -> NDArray[np.float32]:
-        """The graph's result. A piece of state takes memory from the first time that it is named."""
+        return self.results(batch, inputs)[0]
 
-    def copy(self, store: Store, source: int, destination: int) -> None: ...
+
+class Memory(NamedTuple):
+    """In bytes, without the state, which is `Graph.piece_bytes`."""
+
+    weights: int  # in the form that the device keeps them in. Those of several layers add up.
+    working: int  # for one step. Layers take turns with it, so a program needs about that of its largest.
 
 
 class Backend(Protocol):
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """That of its `Device`."""
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether its memory is the machine's own, so that what it takes is lost to the CPU."""
 
     def refusal(self, node: Tensor) -> str | None:
         """Why this back end cannot run `node`, or None if it can."""
 
-    def free_memory(self) -> int: ...
+    def free_memory(self) -> int:
+        """What weights and state can still take. It falls as they do."""
 
-    def compile(self, graph: Graph) -> Program: ...
+    def memory(self, nodes: Sequence[Tensor], rows: int) -> Memory:
+        """What these nodes, usually one layer's, take in steps of up to `rows` rows. It reads no weight."""
+
+    def compile(self, graph: Graph) -> Program:
+        """It may be called for many parts of one model, so programs should share what they can."""
+
+
+class Device(NamedTuple):
+    """Where none of a kind can be listed, one entry has the kind alone as its name, and gives the reason."""
+
+    name: str  # as `--device` takes it: "cuda:0", "qnn:htp"
+    description: str
+    memory: int  # in all, or 0 if that is unknown
+    open: Callable[[int | None], Backend]  # given the number of threads, if the user chose one. It may raise Error.
+    unavailable: str | None = None  # the reason and the remedy, in full sentences
+    usual: bool = True  # whether the kind alone, such as "cuda", includes it

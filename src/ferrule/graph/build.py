@@ -23,11 +23,8 @@ def ids(name: str, limit: int) -> Tensor:
 
 
 def _limit(ids: Tensor) -> int:
-    """What all these ids are below."""
-    if isinstance(ids.op, ops.TopK):
-        return ids.inputs[0].size
-    assert isinstance(ids.op, ops.Input) and ids.op.limit
-    return ids.op.limit
+    assert ids.limit
+    return ids.limit
 
 
 def parameter(weight: Weight, width: int) -> Tensor:

@@ -9,7 +9,7 @@ from ferrule.graph.ops import ClipNorm, Filter, Map, Product
 
 
 def _users(graph: Graph) -> Counter[Tensor]:
-    return Counter(each for node in graph.nodes for each in node.inputs)
+    return Counter([*graph.results, *(each for node in graph.nodes for each in node.inputs)])
 
 
 def _private(node: Tensor, users: Counter[Tensor]) -> list[Tensor]:
@@ -32,7 +32,9 @@ def merge_maps(graph: Graph) -> Graph:
             taken_in = inner.op.expression.substitute(names[len(inputs) - 1 :])
             expression = node.op.expression.substitute([*names[:place], taken_in, *names[place:]])
             merged[node] = replace(node, op=Map(expression), inputs=joined)
-    return replace(graph, result=merged[graph.result])
+    return replace(
+        graph, result=merged[graph.result], other_results=tuple(map(merged.__getitem__, graph.other_results))
+    )
 
 
 def sources_of_maps(graph: Graph) -> dict[Tensor, Tensor]:

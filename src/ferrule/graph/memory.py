@@ -1,7 +1,13 @@
-"""Sharing one stretch of memory among buffers that are never needed at the same time."""
+"""What nodes take in memory, and sharing one stretch of it among buffers that are never needed at the same time."""
 
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
+
+from ferrule.graph.nodes import Tensor
+from ferrule.graph.ops import Axis, Parameter, Weight
+
+USUAL_OUTPUTS = 64  # in a step: a row or a short draft for each running sequence
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -28,3 +34,23 @@ def plan_memory(buffers: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
         live.append((offset, offset + life.size, life.last))
         total = max(total, offset + life.size)
     return offsets, total
+
+
+def stored_bytes(weight: Weight) -> int:
+    return weight.type.row_bytes(math.prod(weight.shape))
+
+
+def weight_bytes(nodes: Sequence[Tensor], size: Callable[[Weight], int] = stored_bytes) -> int:
+    """Parameters in float32, and each other weight once, in the `size` that a back end gives it."""
+    vectors = {node for node in nodes if isinstance(node.op, Parameter)}
+    matrices = {weight for node in nodes if node not in vectors and (weight := node.weight)}
+    return sum(4 * node.size for node in vectors) + sum(map(size, matrices))
+
+
+def activation_bytes(nodes: Sequence[Tensor], rows: int) -> int:
+    """The most that is held at once, if the nodes run in this order and in 32 bits."""
+    lengths = {Axis.ROWS: rows, Axis.OUTPUTS: min(rows, USUAL_OUTPUTS), None: 0}
+    first = {node: index for index, node in enumerate(nodes)}
+    last = dict.fromkeys(nodes, len(nodes)) | {each: first[node] for node in nodes for each in node.inputs}
+    lives = {node: Lifetime(first.get(node, 0), end, 4 * node.size * lengths[node.axis]) for node, end in last.items()}
+    return plan_memory(lives)[1]

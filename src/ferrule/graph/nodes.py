@@ -1,4 +1,4 @@
-"""Tensors, each the result of one op, and the graph that leads to one of them."""
+"""Tensors, each the result of one op, and the graph that leads to some of them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ferrule.base.errors import Error
 from ferrule.graph import ops
 from ferrule.graph.batch import Batch
-from ferrule.graph.ops import PAGE_TOKENS, Axis, Input, KeyValueCache, Op, Store
+from ferrule.graph.ops import PAGE_TOKENS, Axis, Input, KeyValueCache, Op, Store, Weight
 
 Inputs = Mapping[str, NDArray[Any]]
 
@@ -34,6 +34,21 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def limit(self) -> int | None:
+        """If it holds ids, what they are all below."""
+        if isinstance(self.op, ops.TopK):
+            return self.inputs[0].size
+        return self.op.limit if isinstance(self.op, Input) else None
+
+    @property
+    def dtype(self) -> type[np.float32 | np.int32]:
+        return np.float32 if self.limit is None else np.int32
+
+    @property
+    def weight(self) -> Weight | None:
+        return self.op.weight if isinstance(self.op, ops.Parameter | ops.Product | ops.Gather | ops.Lstm) else None
+
 
 def in_order(results: Iterable[Tensor]) -> list[Tensor]:
     """These tensors and all that they depend on, each after its inputs."""
@@ -49,12 +64,22 @@ def in_order(results: Iterable[Tensor]) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Graph:
+    """A model, or a part of one, whose inputs are then other parts' results: floats or ids, on either axis.
+
+    A cache's write and all its readers are in one part. No result is an input, a parameter or a cache's write.
+    """
+
     result: Tensor
     sources: tuple[Path, ...] = ()  # the files that all its weights follow from, if they are known
+    other_results: tuple[Tensor, ...] = ()
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return (self.result, *self.other_results)
 
     @cached_property
     def nodes(self) -> list[Tensor]:
-        return in_order([self.result])
+        return in_order(self.results)
 
     @cached_property
     def caches(self) -> list[KeyValueCache]:
@@ -97,9 +122,8 @@ class Graph:
             assert not self.needs_whole_sequences or run.position == 0
         for op, node in self.inputs:
             given = inputs[op.name]
-            assert given.shape == (batch.length(Axis.ROWS), *node.shape)
-            assert given.dtype == (np.float32 if op.limit is None else np.int32)
-            if op.limit is not None and given.view(np.uint32).max() >= op.limit:
+            assert given.shape == (batch.length(node.axis or Axis.ROWS), *node.shape) and given.dtype == node.dtype
+            if op.limit is not None and given.view(np.uint32).max(initial=0) >= op.limit:
                 raise Error(f"The input {op.name} has a value outside 0 to {op.limit - 1}.")
 
 

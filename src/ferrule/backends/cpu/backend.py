@@ -1,16 +1,21 @@
 """The CPU back end."""
 
+from collections.abc import Sequence
+
 from ferrule.backends.cpu.attention import MOST_GROUP_FLOATS
 from ferrule.backends.cpu.program import CpuProgram
+from ferrule.backends.protocol import Memory
 from ferrule.base.machine import free_memory, thread_count
 from ferrule.formats.reals import REAL_TYPES
 from ferrule.graph import ops
+from ferrule.graph.memory import activation_bytes, weight_bytes
 from ferrule.graph.nodes import Graph, Tensor
 from ferrule.jit import Target, default_target
 
 
 class CpuBackend:
     name = "cpu"
+    shares_memory = True
 
     def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
         self.threads = thread_count(threads)
@@ -29,6 +34,9 @@ class CpuBackend:
 
     def free_memory(self) -> int:
         return free_memory()
+
+    def memory(self, nodes: Sequence[Tensor], rows: int) -> Memory:
+        return Memory(weight_bytes(nodes), 2 * activation_bytes(nodes, rows))  # with their rounded copies
 
     def compile(self, graph: Graph) -> CpuProgram:
         return CpuProgram(graph, self.target, self.threads)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from ferrule.backends.cpu.cache_page import PAGE_SLACK
 from ferrule.backends.cpu.lowering.nodes import Lowering
 from ferrule.backends.cpu.matmul.panels import Panels
 from ferrule.backends.cpu.steps import Buffer, Frame, Sizes, Step, in_stages
+from ferrule.backends.protocol import Program
 from ferrule.base.memory import allocate
 from ferrule.graph import ops
 from ferrule.graph.batch import Batch
@@ -47,7 +48,7 @@ class _Pieces(dict[int, _Piece]):
         return self.setdefault(number, _Piece(memory, memory.ctypes.data))
 
 
-class CpuProgram:
+class CpuProgram(Program):
     def __init__(self, graph: Graph, target: Target, threads: int) -> None:
         self._graph = graph = merge_maps(graph)
         self._threads = threads
@@ -61,6 +62,10 @@ class CpuProgram:
         self._arrays, self._lowered.arrays = self._panels.tables | self._lowered.arrays, {}
         self._fixed = {place: array.ctypes.data for place, array in self._arrays.items()}
         self._given = [*self._lowered.tiles.values(), self._lowered.spans, *self._lowered.feeds]
+        self._results = [
+            (buffer, node.dtype, (-1, *node.shape))
+            for buffer, node in zip(self._lowered.results, graph.results, strict=True)
+        ]
         lives = self._lifetimes(self._stages)
         # Offsets are in bytes a row, so one plan serves every size of batch.
         self._plans = {
@@ -81,13 +86,13 @@ class CpuProgram:
                 if isinstance(buffer, Buffer) and buffer not in self._fixed:
                     first.setdefault(buffer, index)
                     last[buffer] = index
-        last[self._lowered.result] = len(stages)
+        last |= dict.fromkeys(self._lowered.results, len(stages))
         return {
             buffer: Lifetime(first[buffer], last[buffer], ceil_div(buffer.row_bytes, CACHE_LINE) * CACHE_LINE)
             for buffer in first
         }
 
-    def run(self, batch: Batch, inputs: Inputs) -> NDArray[np.float32]:
+    def results(self, batch: Batch, inputs: Inputs) -> list[NDArray[Any]]:
         self._graph.check(batch, inputs)
         pages, tables = self._page_tables(batch)
         tiles = [self._tiles(batch, tables, axis) for axis in Axis]
@@ -97,7 +102,7 @@ class CpuProgram:
             views[buffer][: content.nbytes] = content.ravel().view(np.uint8)
         shared_pool(self._threads).run(schedule)  # looked up each time, since a forked process needs its own
         del pages  # the kernels have been reading it
-        return views[self._lowered.result].view(np.float32).reshape(-1, *self._graph.result.shape).copy()
+        return [views[buffer].view(dtype).reshape(shape).copy() for buffer, dtype, shape in self._results]
 
     def copy(self, store: Store, source: int, destination: int) -> None:
         if store in self._graph.piece_bytes:
@@ -169,6 +174,6 @@ class CpuProgram:
         frame = Frame(sizes, self._threads, self._fixed | {buffer: base + offset for buffer, offset in offsets.items()})
         views = {
             buffer: self._arena[offsets[buffer] :][: sizes.length(buffer.axis) * buffer.row_bytes]
-            for buffer in (*self._given, self._lowered.result)
+            for buffer in (*self._given, *self._lowered.results)
         }
         return _Prepared(Schedule([[step.launch(frame) for step in stage] for stage in self._stages]), views)

@@ -2,19 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import Any, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ferrule.backends.protocol import Memory, Program
 from ferrule.backends.reference import signals
 from ferrule.base.machine import free_memory
 from ferrule.formats.decode import dequantize
 from ferrule.formats.tensor_types import TensorType
 from ferrule.graph import ops
 from ferrule.graph.batch import Batch, Run
+from ferrule.graph.memory import activation_bytes, weight_bytes
 from ferrule.graph.nodes import Graph, Inputs, Tensor
 from ferrule.graph.ops import PAGE_TOKENS, Axis, Store
 from ferrule.graph.signals import surplus
@@ -24,6 +26,7 @@ Array = NDArray[Any]
 
 class ReferenceBackend:
     name = "reference"
+    shares_memory = True
 
     def refusal(self, node: Tensor) -> str | None:
         return None
@@ -31,33 +34,34 @@ class ReferenceBackend:
     def free_memory(self) -> int:
         return free_memory()
 
+    def memory(self, nodes: Sequence[Tensor], rows: int) -> Memory:
+        return Memory(weight_bytes(nodes, lambda weight: 4 * math.prod(weight.shape)), activation_bytes(nodes, rows))
+
     def compile(self, graph: Graph) -> "ReferenceProgram":
         return ReferenceProgram(graph)
 
 
-class ReferenceProgram:
+class ReferenceProgram(Program):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._last_user = {each: node for node in graph.nodes for each in node.inputs}
-        stored = (
-            node.op for node in graph.nodes if isinstance(node.op, ops.Parameter | ops.Product | ops.Gather | ops.Lstm)
-        )
-        self._weights = {weight: dequantize(weight.raw(), weight.type) for weight in {op.weight for op in stored}}
+        self._last_user = {each: node for node in graph.nodes for each in node.inputs if each not in graph.results}
+        stored = {node.weight for node in graph.nodes if node.weight}
+        self._weights = {weight: dequantize(weight.raw(), weight.type) for weight in stored}
         # piece -> the cache or the node -> its state. A page of a cache is [token, head, key then value].
         self._state: dict[tuple[Store, int], dict[Hashable, Array]] = defaultdict(dict)
 
     def copy(self, store: Store, source: int, destination: int) -> None:
         self._state[store, destination] = {owner: state.copy() for owner, state in self._state[store, source].items()}
 
-    def run(self, batch: Batch, inputs: Inputs) -> NDArray[np.float32]:
+    def results(self, batch: Batch, inputs: Inputs) -> list[Array]:
         self._graph.check(batch, inputs)
         values: dict[Tensor, Array] = {}
         with np.errstate(all="ignore"):  # whoever uses the result checks that it is finite
             for node in self._graph.nodes:
                 values[node] = self._evaluate(node, [values[each] for each in node.inputs], batch, inputs)
-                for used in {each for each in node.inputs if self._last_user[each] is node}:
+                for used in {each for each in node.inputs if self._last_user.get(each) is node}:
                     del values[used]
-        return values[self._graph.result]
+        return [values[each] for each in self._graph.results]
 
     def _evaluate(self, node: Tensor, given: list[Array], batch: Batch, inputs: Inputs) -> Array:
         match op := node.op:

@@ -36,7 +36,7 @@ class Lowering(Listing):
         for node in graph.nodes:
             if node not in absorbed:
                 self._buffers[node] = self._lower(node, End(Buffer(node.axis, 4 * node.size)))
-        self.result = self._buffers[graph.result]
+        self.results = [self._buffers[each] for each in graph.results]
 
     def _lower(self, node: Tensor, end: End) -> Buffer:
         y, axis = end.y, node.axis or Axis.ROWS
