@@ -20,13 +20,14 @@ class Workload:
 
     def prompt_rate(self, llm: LLM, tokens: int) -> float:
         """Tokens a second, for prompts that no cache has seen."""
-        return self._rate(llm, tokens, 1)
+        return self.rate(llm, tokens, 1)
 
     def generation_rate(self, llm: LLM, tokens: int) -> float:
         """Tokens a second, with no speculation."""
-        return self._rate(llm, 1, tokens)
+        return self.rate(llm, 1, tokens)
 
-    def _rate(self, llm: LLM, prompt: int, generate: int) -> float:
+    def rate(self, llm: LLM, prompt: int, generate: int) -> float:
+        """Of all the tokens that pass through the model."""
         if (needed := self.depth + prompt + generate - 1) > llm.context:
             raise Error(f"This run needs {needed} tokens of context, and the model has {llm.context}. Set --context.")
         prompts = np.random.default_rng().integers(llm.vocabulary_size, size=(self.parallel, self.depth + prompt))
