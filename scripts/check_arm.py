@@ -19,7 +19,7 @@ if not (packages := system / "packages").exists():
     contents = "--variant=extract", "--arch=arm64", "--include=python3,libstdc++6"
     subprocess.check_call(["mmdebstrap", *contents, "bookworm", system])
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    wheels = [f"--platform=manylinux{each}_aarch64" for each in ("_2_28", "_2_27", "2014")]
+    wheels = [f"--platform=manylinux{each}_aarch64" for each in ("2014", *(f"_2_{glibc}" for glibc in range(17, 37)))]
     options = "--quiet", "--only-binary=:all:", f"--python-version={PYTHON}", f"--target={packages}", *wheels
     subprocess.check_call([sys.executable, "-m", "pip", "install", *options, *needed, "pytest", "hypothesis"])
 

@@ -12,11 +12,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(scope="session", autouse=True)
 def ferrule_home(tmp_path_factory):
-    """Tests leave the user's own cache alone. FERRULE_TEST_HOME keeps theirs from one run to the next."""
+    """Tests leave the user's own models alone. FERRULE_TEST_HOME keeps theirs from one run to the next."""
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FERRULE_HOME", os.environ.get("FERRULE_TEST_HOME") or str(shared / "home"))
+        patch.setenv("OLLAMA_MODELS", str(shared / "no ollama"))
         yield
 
 

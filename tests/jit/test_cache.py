@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import pytest
@@ -63,14 +64,25 @@ def portable_kernels(small_model):
     return [*asked.values(), (jit.pool._follow, {})]
 
 
-@pytest.mark.parametrize("triple", ["x86_64-unknown-linux-gnu", "x86_64-pc-windows-msvc", "arm64-apple-darwin"])
-def test_portable_kernels_compile_for_other_systems_and_call_no_library(portable_kernels, triple, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "triple"),
+    [
+        *(
+            ("generic", triple)
+            for triple in ("x86_64-unknown-linux-gnu", "x86_64-pc-windows-msvc", "arm64-apple-darwin")
+        ),
+        *(("neon", triple) for triple in ("arm64-apple-darwin", "aarch64-pc-windows-msvc")),
+    ],
+)
+def test_kernels_compile_for_other_systems_and_call_no_library(portable_kernels, name, triple, monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     monkeypatch.setattr(llvm, "get_process_triple", lambda: triple)
     monkeypatch.setattr(compiler, "_machine", compiler._new_machine)
     for kernel, constants in portable_kernels:
-        assert not undefined_symbols(kernel.assembly(TARGETS["generic"], **constants)) - {"__chkstk"}, constants
+        if "method" in constants:
+            constants = constants | {"method": replace(constants["method"], target=TARGETS[name])}
+        assert not undefined_symbols(kernel.assembly(TARGETS[name], **constants)) - {"__chkstk"}, constants
 
 
 def undefined_symbols(assembly):

@@ -3,10 +3,7 @@
 import os
 from functools import cache
 
-import llvmlite.binding as llvm
-
 from ferrule.base.errors import Error, unknown_name
-from ferrule.jit import tiles
 from ferrule.jit.targets.arm import Neon
 from ferrule.jit.targets.portable import LARGEST_BYTE, WIDEST_VECTOR, Target
 from ferrule.jit.targets.x86 import Amx, Avx2, Avx2Vnni, Avx512, Avx512Bf16
@@ -20,12 +17,7 @@ TARGETS = {target.name: target for target in _BEST_FIRST}
 @cache
 def available_targets() -> tuple[Target, ...]:
     """Those that this processor runs, best first."""
-    try:
-        present = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot list them on every system
-        present = {}
-    capable = (target for target in TARGETS.values() if all(present.get(name) for name in target.features))
-    return tuple(target for target in capable if not target.has_tiles or tiles.permitted())
+    return tuple(target for target in _BEST_FIRST if target.runs_here())
 
 
 def default_target() -> Target:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 
 from ferrule.jit.memory import Pointer
 from ferrule.jit.targets.portable import NativeFloats, intrinsic
@@ -17,6 +18,10 @@ class Neon(NativeFloats):
     registers = 32
     has_byte_dot = True
     has_short_pairs = False
+
+    def runs_here(self) -> bool:
+        """NumPy asks the system. LLVM cannot be relied on to list an Arm processor's features."""
+        return bool(import_module("numpy._core._multiarray_umath").__cpu_features__.get("ASIMDDP"))
 
     def look_up_bytes(self, entries: Sequence[int], quads: Value) -> Value:
         return intrinsic("llvm.aarch64.neon.tbl1.v16i8", i8, i8(entries), quads.view(i8)).view(i32)

@@ -47,6 +47,9 @@ class Target:
     def __repr__(self) -> str:
         return self.name
 
+    def runs_here(self) -> bool:
+        return True
+
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
+from ferrule.jit import tiles
 from ferrule.jit.memory import table
 from ferrule.jit.targets.portable import LARGEST_BYTE, NativeFloats, intrinsic
 from ferrule.jit.tracing import builder
@@ -30,6 +32,13 @@ class Avx2(NativeFloats):
     features: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
     lanes = 8
     _byte_shuffle = "llvm.x86.avx2.pshuf.b"
+
+    def runs_here(self) -> bool:
+        try:
+            present = llvm.get_host_cpu_features()
+        except RuntimeError:  # LLVM cannot list them on every system
+            return False
+        return all(present.get(name) for name in self.features) and (not self.has_tiles or tiles.permitted())
 
     def look_up_bytes(self, entries: Sequence[int], quads: Value) -> Value:
         return intrinsic(self._byte_shuffle, i8, i8(list(entries) * (self.lanes // 4)), quads.view(i8)).view(i32)
