@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import cache
 
 from ferrule import jit
-from ferrule.backends.cpu.matmul.layout import Slot, block_layout, panel_block_bytes, panel_rows
+from ferrule.backends.cpu.matmul.layout import panel_block_bytes, panel_rows
+from ferrule.formats.panels import Slot, block_layout
 from ferrule.formats.reals import REAL_TYPES
 from ferrule.formats.tensor_types import TensorType
 from ferrule.formats.terms import ZERO_BIT

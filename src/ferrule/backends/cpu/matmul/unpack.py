@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import jit
-from ferrule.backends.cpu.matmul.layout import Piece, block_layout
 from ferrule.formats.description import BlockFormat
+from ferrule.formats.panels import Piece, block_layout
 from ferrule.formats.tensor_types import TensorType
 from ferrule.formats.terms import Arithmetic, Bits, Constant, Lookup, Real, Signed, Term, Trit
 from ferrule.jit import DType, Pointer, Value, f32, i8, i32, u8, u16, u32
