@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.graphs import StoredWeight, check_against_reference, matrix, normal, one_run
+from support.graphs import StoredWeight, check_against_reference, compiled, matrix, normal, one_run
 
 from ferrule.graph import build
 from ferrule.graph.nodes import Graph
@@ -24,7 +24,7 @@ def test_choosing_and_mixing(backend, experts, count):
 
 def test_scores_that_are_not_finite_choose_distinct_experts_that_exist(backend):
     scores = np.array([[np.nan] * 5, [-np.nan] * 5, [-np.inf] * 5, [np.inf, np.nan, 0, -np.nan, 1]], np.float32)
-    ids = backend.compile(Graph(build.top_k(build.floats("scores", 5), 5))).run(one_run(4), {"scores": scores})
+    ids = compiled(backend, Graph(build.top_k(build.floats("scores", 5), 5))).run(one_run(4), {"scores": scores})
     np.testing.assert_array_equal(np.sort(ids.view(np.int32)), [range(5)] * 4)
 
 
@@ -41,17 +41,15 @@ def test_products(backend, kind, rows):
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_K"])
-def test_an_expert_gives_the_bits_of_a_plain_matmul_in_any_company(backend, kind):
+def test_an_expert_gives_the_bits_of_a_plain_matmul_in_any_company(cpu, kind):
     weights, x, scores = expert_weights(kind, 4, 37, 256), normal(90, 256), normal(90, 4)
     plain = StoredWeight(weights.type, (4 * 37, 256), weights.stored.reshape(4 * 37, -1))
-    every = backend.compile(Graph(build.matmul(build.floats("x", 256), plain, round_activations=True)))
+    every = cpu.compile(Graph(build.matmul(build.floats("x", 256), plain, round_activations=True)))
     expected = np.take_along_axis(
         every.run(one_run(90), {"x": x}).reshape(90, 4, 37), np.argsort(-scores)[:, :2, None], 1
     )
     chosen = build.top_k(build.floats("scores", 4), 2)
-    program = backend.compile(
-        Graph(build.expert_matmul(build.floats("x", 256), weights, chosen, round_activations=True))
-    )
+    program = cpu.compile(Graph(build.expert_matmul(build.floats("x", 256), weights, chosen, round_activations=True)))
     for rows in (1, 3, 5, 90):
         np.testing.assert_array_equal(
             program.run(one_run(rows), {"x": x[:rows], "scores": scores[:rows]}), expected[:rows]

@@ -2,7 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support.graphs import assert_close, check_against_reference, matrix, normal, one_run, vector
+from support.backends import allowed
+from support.graphs import assert_close, check_against_reference, compiled, matrix, normal, one_run, vector
 
 import ferrule
 from ferrule.backends.cpu.backend import CpuBackend
@@ -56,7 +57,7 @@ def test_select_takes_the_work_with_it(backend):
     result = build.select_outputs(build.add(x, build.matmul(x, matrix("F16", 6, 6), round_activations=False)))
     batch = Batch([Run(3, 4, [0], 1), Run(0, 5, [1], 0), Run(9, 3, [2], 3)])
     check_against_reference(backend, result, batch, x=normal(12, 1, 6))
-    assert backend.compile(Graph(result)).run(one_run(2, outputs=0), {"x": normal(2, 1, 6)}).shape == (0, 1, 6)
+    assert compiled(backend, Graph(result)).run(one_run(2, outputs=0), {"x": normal(2, 1, 6)}).shape == (0, 1, 6)
 
 
 @pytest.mark.parametrize("bad", [-1, 5])
@@ -72,7 +73,8 @@ class Attending:
     def __init__(self, backend, heads, cache_heads, key_width, value_width, cache_type="F16", magnitude=1):
         shapes = {"q": (heads, key_width), "k": (cache_heads, key_width), "v": (cache_heads, value_width)}
         q, k, v = (build.floats(name, *shape) for name, shape in shapes.items())
-        self.program = backend.compile(Graph(build.attention(q, build.cached(k, v, None, cache_type), 0.3)))
+        self.graph = Graph(build.attention(q, build.cached(k, v, None, cache_type), 0.3))
+        self.program = compiled(backend, self.graph)
         self.inputs = {name: normal(2, 700, *shapes[name], seed=seed) * magnitude for seed, name in enumerate(shapes)}
         self.pages = np.random.default_rng(0).permutation(2 * -(-700 // PAGE_TOKENS)).reshape(2, -1).tolist()
 
@@ -90,12 +92,12 @@ GEOMETRIES = [(9, 3, 64, 64), (2, 2, 5, 83), (7, 1, 20, 3), (4, 2, 80, 37, "Q8_0
 def test_attention(backend, geometry):
     ours, reference = Attending(backend, *geometry), Attending(ReferenceBackend(), *geometry)
     for chunks in ([(0, 0, 1)], [(0, 1, 530), (1, 0, 63)], [(1, 63, 64), (0, 530, 531)], [(0, 531, 532), (1, 64, 300)]):
-        assert_close(ours.step(*chunks), reference.step(*chunks), tolerance=5e-6)
+        assert_close(ours.step(*chunks), reference.step(*chunks), allowed(backend, ours.graph, 5e-6))
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES[:4], ids=str)
-def test_attention_has_the_same_bits_however_it_is_chunked(backend, geometry):
-    whole, layer = Attending(backend, *geometry).step((0, 0, 600)), Attending(backend, *geometry)
+def test_attention_has_the_same_bits_however_it_is_chunked(cpu, geometry):
+    whole, layer = Attending(cpu, *geometry).step((0, 0, 600)), Attending(cpu, *geometry)
     edges = [0, 1, 2, 63, 65, 250, 255, 256, 257, 258, 509, 514, 515, 599, 600]
     pieces = [layer.step((0, start, stop)) for start, stop in itertools.pairwise(edges)]
     np.testing.assert_array_equal(np.concatenate(pieces), whole)
@@ -119,7 +121,7 @@ def test_sinks_and_a_shared_cache_for_the_wanted_rows_only(backend, window):
     graph = Graph(
         build.select_outputs(build.attention(build.rope(first, Rope((0.1,), False, 1.2, 0.1, 64)), written, 0.3))
     )
-    programs = [each.compile(graph) for each in (backend, ReferenceBackend())]
+    programs = [compiled(each, graph) for each in (backend, ReferenceBackend())]
     for position, rows, outputs in ((0, 200, 0), (200, 567, 70), (767, 1, 1), (768, 1, 1)):
         oldest = max(position + 1 - (window or 999), 0) // PAGE_TOKENS
         batch = Batch([Run(position, rows, range(13), outputs, range(oldest, 13), oldest)])
@@ -127,13 +129,13 @@ def test_sinks_and_a_shared_cache_for_the_wanted_rows_only(backend, window):
         actual, expected = (program.run(batch, inputs) for program in programs)
         assert len(actual) == outputs
         if outputs:
-            assert_close(actual, expected, tolerance=5e-6)
+            assert_close(actual, expected, allowed(backend, graph, 5e-6))
 
 
 def test_scores_beyond_half_precision(backend):
     ours, reference = (Attending(each, *GEOMETRIES[0], magnitude=300) for each in (backend, ReferenceBackend()))
     assert np.abs(ours.inputs["q"][0, :40, 0] @ ours.inputs["k"][0, :40, 0].T).max() > 65504
-    assert_close(ours.step((0, 0, 40)), reference.step((0, 0, 40)))
+    assert_close(ours.step((0, 0, 40)), reference.step((0, 0, 40)), allowed(backend, ours.graph))
 
 
 @pytest.mark.parametrize("geometry", [GEOMETRIES[0], GEOMETRIES[3]], ids=str)
@@ -151,12 +153,12 @@ def test_a_later_value_that_is_not_finite_never_reaches_an_earlier_row(backend):
     np.testing.assert_array_equal(poisoned.step((0, 0, 70))[:64], clean.step((0, 0, 70))[:64])
 
 
-def test_heads_too_large_for_a_threads_scratch_are_refused(backend):
+def test_heads_too_large_for_a_threads_scratch_are_refused(cpu):
     def layer(heads):
         return build.attention(
             build.floats("q", heads, 1024), build.cached(*(build.floats(n, 1, 1024) for n in "kv")), 1.0
         )
 
-    assert "limit" in backend.refusal(layer(129)) and backend.refusal(layer(128)) is None
+    assert "limit" in cpu.refusal(layer(129)) and cpu.refusal(layer(128)) is None
     inputs = {"q": normal(2, 128, 1024) / 32, "k": normal(2, 1, 1024), "v": normal(2, 1, 1024, seed=1)}
-    check_against_reference(backend, layer(128), one_run(2), tolerance=5e-6, **inputs)
+    check_against_reference(cpu, layer(128), one_run(2), tolerance=5e-6, **inputs)

@@ -4,7 +4,8 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from support.graphs import StoredWeight, assert_close, check_against_reference, matrix, normal, vector
+from support.backends import allowed
+from support.graphs import StoredWeight, assert_close, check_against_reference, compiled, matrix, normal, vector
 
 from ferrule.backends.reference.backend import ReferenceBackend
 from ferrule.formats.tensor_types import tensor_type
@@ -28,11 +29,11 @@ def check_signals(backend, result, causal=True):
     steps = [[Run(0, 5, [], 0, slot=0), Run(0, 3, [], 0, slot=1, padding=Fraction(not causal, 3))]]
     steps += [[Run(3, 1, [], 0, slot=1), Run(5, 2, [], 0, slot=0)]] if causal else []
     graph = Graph(result)
-    programs = [each.compile(graph) for each in (backend, ReferenceBackend())]
+    programs = [compiled(each, graph) for each in (backend, ReferenceBackend())]
     for seed, runs in enumerate(steps):
         inputs = {"x": normal(sum(run.rows for run in runs), *graph.inputs[0][1].shape, seed=seed)}
         actual, expected = (program.run(Batch(runs), inputs) for program in programs)
-        assert_close(*(each if causal else each[:-1] for each in (actual, expected)))
+        assert_close(*(each if causal else each[:-1] for each in (actual, expected)), allowed(backend, graph))
 
 
 @pytest.mark.parametrize("window", WINDOWS)
@@ -79,12 +80,13 @@ def test_delta_rule_after_a_filter_and_their_snapshots(backend, key_heads, key_w
         rows = np.concatenate([np.arange(each.position, each.position + each.rows) for each in runs])
         return program.run(Batch(runs), {name: x[rows] for name, x in whole.items()})
 
-    ours, reference = (each.compile(graph) for each in (backend, ReferenceBackend()))
+    ours, reference = (compiled(each, graph) for each in (backend, ReferenceBackend()))
     expected = run(ours, Run(0, 30, [], 0, snapshot=Snapshot(2, 1)))
-    assert_close(expected, run(reference, Run(0, 30, [], 0, snapshot=Snapshot(2, 1))))
+    assert_close(expected, run(reference, Run(0, 30, [], 0, snapshot=Snapshot(2, 1))), allowed(backend, graph))
     for program in (reference, ours):
         program.copy(Store.SLOTS, 1, 2)
         both = run(program, Run(2, 9, [], 0, slot=1, snapshot=Snapshot(8, 3)), Run(2, 1, [], 0, slot=2))
         actual = np.concatenate([both, run(program, Run(10, 20, [], 0, slot=3), Run(0, 1, [], 0))])
-        assert_close(actual, wanted := expected[[*range(2, 11), 2, *range(10, 30), 0]])
-    np.testing.assert_array_equal(actual, wanted)
+        assert_close(actual, wanted := expected[[*range(2, 11), 2, *range(10, 30), 0]], allowed(backend, graph))
+    if backend.name == "cpu":
+        np.testing.assert_array_equal(actual, wanted)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
+from support.backends import allowed
 from support.blocks import random_rows
 
 from ferrule.backends.reference.backend import ReferenceBackend
@@ -51,6 +53,14 @@ def assert_close(actual, expected, tolerance=2e-6):
     assert (np.linalg.norm(actual - expected, axis=1) <= tolerance * np.linalg.norm(expected, axis=1)).all()
 
 
+def compiled(backend, graph):
+    """Skips what a device refuses. The CPU has to run everything."""
+    if backend.name != "cpu" and (reason := next(filter(None, map(backend.refusal, graph.nodes)), None)):
+        pytest.skip(reason)
+    return backend.compile(graph)
+
+
 def check_against_reference(backend, result, batch, tolerance=2e-6, **inputs):
-    actual, expected = (each.compile(Graph(result)).run(batch, inputs) for each in (backend, ReferenceBackend()))
-    assert_close(actual, expected, tolerance)
+    graph = Graph(result)
+    actual, expected = (compiled(each, graph).run(batch, inputs) for each in (backend, ReferenceBackend()))
+    assert_close(actual, expected, allowed(backend, graph, tolerance))
