@@ -8,7 +8,7 @@ from ferrule.graph.nodes import Graph, Tensor
 from ferrule.graph.ops import ClipNorm, Filter, Map, Product
 
 
-def _users(graph: Graph) -> Counter[Tensor]:
+def count_users(graph: Graph) -> Counter[Tensor]:
     return Counter([*graph.results, *(each for node in graph.nodes for each in node.inputs)])
 
 
@@ -19,7 +19,7 @@ def _private(node: Tensor, users: Counter[Tensor]) -> list[Tensor]:
 
 def merge_maps(graph: Graph) -> Graph:
     """A map takes in the last map that only it uses. The others stay, for their own sources to apply."""
-    users, merged = _users(graph), dict[Tensor, Tensor]()
+    users, merged = count_users(graph), dict[Tensor, Tensor]()
     for node in graph.nodes:
         inputs = tuple(merged[each] for each in node.inputs)
         merged[node] = replace(node, inputs=inputs)
@@ -39,7 +39,7 @@ def merge_maps(graph: Graph) -> Graph:
 
 def sources_of_maps(graph: Graph) -> dict[Tensor, Tensor]:
     """For each map that another node can apply as it stores its result, that node: the last that only the map uses."""
-    users = _users(graph)
+    users = count_users(graph)
     return {
         node: each
         for node in graph.nodes

@@ -11,7 +11,7 @@ from ferrule.backends.cpu.attention import SPAN, TILE_QUERIES, spans_seen
 from ferrule.backends.cpu.cache_page import PAGE_SLACK
 from ferrule.backends.cpu.lowering.nodes import Lowering
 from ferrule.backends.cpu.matmul.panels import Panels
-from ferrule.backends.cpu.steps import Buffer, Frame, Sizes, Step, in_stages
+from ferrule.backends.cpu.steps import Buffer, Frame, Sizes, Step
 from ferrule.backends.protocol import Program
 from ferrule.base.memory import allocate
 from ferrule.graph import ops
@@ -20,6 +20,7 @@ from ferrule.graph.fusion import merge_maps
 from ferrule.graph.memory import Lifetime, plan_memory
 from ferrule.graph.nodes import Graph, Inputs
 from ferrule.graph.ops import Axis, Store
+from ferrule.graph.stages import in_stages, stages_in_use
 from ferrule.jit import CACHE_LINE, Schedule, Target, ceil_div, shared_pool
 
 _SPARE_ROWS = 32  # rounded activations fill their last tile
@@ -80,16 +81,10 @@ class CpuProgram(Program):
         self._most_spans = max((spans_seen(cache) for cache in graph.caches), default=0)
 
     def _lifetimes(self, stages: list[list[Step]]) -> dict[Buffer, Lifetime]:
-        first, last = dict.fromkeys(self._given, -1), dict.fromkeys(self._given, -1)
-        for index, stage in enumerate(stages):
-            for buffer in (each for step in stage for each in (*step.reads, *step.writes)):
-                if isinstance(buffer, Buffer) and buffer not in self._fixed:
-                    first.setdefault(buffer, index)
-                    last[buffer] = index
-        last |= dict.fromkeys(self._lowered.results, len(stages))
         return {
-            buffer: Lifetime(first[buffer], last[buffer], ceil_div(buffer.row_bytes, CACHE_LINE) * CACHE_LINE)
-            for buffer in first
+            buffer: Lifetime(*use, ceil_div(buffer.row_bytes, CACHE_LINE) * CACHE_LINE)
+            for buffer, use in stages_in_use(stages, self._given, self._lowered.results).items()
+            if isinstance(buffer, Buffer) and buffer not in self._fixed
         }
 
     def results(self, batch: Batch, inputs: Inputs) -> list[NDArray[Any]]:

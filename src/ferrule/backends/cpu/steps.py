@@ -60,16 +60,3 @@ class Step:
     reads: Sequence[Buffer | Weight]
     writes: Sequence[Buffer]
     launch: Callable[[Frame], Launch]
-
-
-def in_stages(steps: Sequence[Step]) -> list[list[Step]]:
-    """Each step as early as what it reads allows, so that independent ones run with no wait between them."""
-    stages: list[list[Step]] = []
-    ready: dict[Buffer | Weight, int] = {}
-    for step in steps:
-        level = max((ready.get(place, 0) for place in step.reads), default=0)
-        if level == len(stages):
-            stages.append([])
-        stages[level].append(step)
-        ready |= dict.fromkeys(step.writes, level + 1)
-    return stages
