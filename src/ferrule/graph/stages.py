@@ -1,15 +1,15 @@
 """Ordering the steps that a back end has made of a graph, by what they read and write."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 
 class Work(Protocol):
     @property
-    def reads(self) -> Sequence[Hashable]: ...
+    def reads(self) -> Sequence[Any]: ...
 
     @property
-    def writes(self) -> Sequence[Hashable]: ...
+    def writes(self) -> Sequence[Any]: ...
 
 
 Step = TypeVar("Step", bound=Work)
@@ -18,7 +18,7 @@ Step = TypeVar("Step", bound=Work)
 def in_stages(steps: Sequence[Step]) -> list[list[Step]]:
     """Each step as early as what it reads allows, so that independent ones run with no wait between them."""
     stages: list[list[Step]] = []
-    ready: dict[Hashable, int] = {}
+    ready: dict[Any, int] = {}
     for step in steps:
         level = max((ready.get(place, 0) for place in step.reads), default=0)
         if level == len(stages):
@@ -29,7 +29,7 @@ def in_stages(steps: Sequence[Step]) -> list[list[Step]]:
 
 
 def stages_in_use(
-    stages: Sequence[Sequence[Work]], given: Iterable[Hashable], results: Iterable[Hashable]
+    stages: Sequence[Sequence[Work]], given: Iterable[Any], results: Iterable[Any]
 ) -> dict[Any, tuple[int, int]]:
     """The first and the last stage of all that is read or written. `given` is there before, and `results` stay."""
     uses = dict.fromkeys(given, (-1, -1))
