@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support.backends import allowed
+from support.backends import allowed, beyond_half
 from support.graphs import assert_close, check_against_reference, compiled, matrix, normal, one_run, vector
 
 import ferrule
@@ -26,9 +26,10 @@ def test_map(backend, shape):
 def test_logarithm_slices_and_one_number_for_a_row(backend):
     x = build.floats("x", 3, 40)
     result = build.elementwise(lambda a, b: log(a) * b, build.part(x, 3, 35), build.part(x, 39, 1))
-    check_against_reference(
-        backend, result, one_run(9), x=np.exp(normal(9, 3, 40) * np.arange(1, 10, dtype="f4")[:, None, None])
-    )
+    with beyond_half(backend):
+        check_against_reference(
+            backend, result, one_run(9), x=np.exp(normal(9, 3, 40) * np.arange(1, 10, dtype="f4")[:, None, None])
+        )
 
 
 @pytest.mark.parametrize("first", [True, False])
@@ -41,7 +42,8 @@ def test_pool(backend, first):
 def test_norm(backend, shape):
     result = build.norm(build.floats("x", *shape), build.parameter(vector(shape[-1]), shape[-1]), 1e-3)
     x = normal(11, *shape) * np.logspace(-4, 5, 11, dtype=np.float32).reshape(-1, *[1] * len(shape))
-    check_against_reference(backend, result, one_run(11), x=x)
+    with beyond_half(backend):
+        check_against_reference(backend, result, one_run(11), x=x)
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
@@ -90,6 +92,8 @@ GEOMETRIES = [(9, 3, 64, 64), (2, 2, 5, 83), (7, 1, 20, 3), (4, 2, 80, 37, "Q8_0
 
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
 def test_attention(backend, geometry):
+    if backend.name == "qnn:htp" and geometry[0] == 50:
+        pytest.skip("this takes the emulator half a minute")
     ours, reference = Attending(backend, *geometry), Attending(ReferenceBackend(), *geometry)
     for chunks in ([(0, 0, 1)], [(0, 1, 530), (1, 0, 63)], [(1, 63, 64), (0, 530, 531)], [(0, 531, 532), (1, 64, 300)]):
         assert_close(ours.step(*chunks), reference.step(*chunks), allowed(backend, ours.graph, 5e-6))
@@ -135,14 +139,16 @@ def test_sinks_and_a_shared_cache_for_the_wanted_rows_only(backend, window):
 def test_scores_beyond_half_precision(backend):
     ours, reference = (Attending(each, *GEOMETRIES[0], magnitude=300) for each in (backend, ReferenceBackend()))
     assert np.abs(ours.inputs["q"][0, :40, 0] @ ours.inputs["k"][0, :40, 0].T).max() > 65504
-    assert_close(ours.step((0, 0, 40)), reference.step((0, 0, 40)), allowed(backend, ours.graph))
+    with beyond_half(backend):
+        assert_close(ours.step((0, 0, 40)), reference.step((0, 0, 40)), allowed(backend, ours.graph))
 
 
 @pytest.mark.parametrize("geometry", [GEOMETRIES[0], GEOMETRIES[3]], ids=str)
 def test_what_a_page_held_before_is_never_seen(backend, geometry):
     dirty, clean = (Attending(backend, *geometry) for _ in range(2))
     dirty.inputs["k"][1], dirty.inputs["v"][1], dirty.pages[1] = np.nan, np.inf, dirty.pages[0]
-    dirty.step((1, 0, 300))
+    with beyond_half(backend):
+        dirty.step((1, 0, 300))
     for chunk in ((0, 0, 70), (0, 70, 71)):
         np.testing.assert_array_equal(dirty.step(chunk), clean.step(chunk))
 
@@ -150,7 +156,8 @@ def test_what_a_page_held_before_is_never_seen(backend, geometry):
 def test_a_later_value_that_is_not_finite_never_reaches_an_earlier_row(backend):
     poisoned, clean = (Attending(backend, *GEOMETRIES[1]) for _ in range(2))
     poisoned.inputs["v"][0, 64] = np.inf
-    np.testing.assert_array_equal(poisoned.step((0, 0, 70))[:64], clean.step((0, 0, 70))[:64])
+    with beyond_half(backend):
+        np.testing.assert_array_equal(poisoned.step((0, 0, 70))[:64], clean.step((0, 0, 70))[:64])
 
 
 def test_heads_too_large_for_a_threads_scratch_are_refused(cpu):

@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from support.backends import allowed
+from support.backends import allowed, beyond_half
 from support.graphs import StoredWeight, assert_close, check_against_reference, compiled, matrix, normal, vector
 
 from ferrule.backends.reference.backend import ReferenceBackend
@@ -64,7 +64,8 @@ def test_lstm(backend, width):
 
 def test_sine_and_maximum(backend):
     y = build.elementwise(lambda x: sin(x) + maximum(0.0, x) / 1000, build.floats("x", 101))
-    check_against_reference(backend, y, Batch([Run(0, 9, [], 0)]), x=normal(9, 101) * 1000)
+    with beyond_half(backend):
+        check_against_reference(backend, y, Batch([Run(0, 9, [], 0)]), x=normal(9, 101) * 1000)
 
 
 @pytest.mark.parametrize(("key_heads", "key_width", "heads", "value_width"), [(1, 3, 1, 5), (2, 19, 6, 83)])
