@@ -12,7 +12,7 @@ from ferrule.api.codec_streams import Audio, Decoder, Encoder, Floats, finish_to
 from ferrule.audio.codes import Codes
 from ferrule.base.errors import Error
 from ferrule.runtime.codecs.loaded import LoadedCodec
-from ferrule.runtime.devices import open_devices
+from ferrule.runtime.devices import open_devices, require_use
 from ferrule.store.resolve import Named, resolve
 
 _CLIPS_AT_ONCE = 16  # each holds its own state
@@ -29,6 +29,10 @@ class Codec:
         backends = open_devices(device, threads)
         self.path = resolve(model)
         self._loaded = loaded = LoadedCodec(self.path, backends, lossy)
+        if len(backends) > 1:
+            from ferrule.runtime.codecs.planning import codec_plans
+
+            require_use(device, [plan.placement() for plan in codec_plans(loaded.model, backends).values()])
         self.architecture, self.sample_rate, self.channels = (
             loaded.architecture,
             loaded.model.sample_rate,

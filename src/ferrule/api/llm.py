@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.api.loading import CACHE_TYPES, POOLINGS, chosen, load_draft, open_model
+from ferrule.api.loading import CACHE_TYPES, CHUNK, POOLINGS, chosen, demand_of, load_draft, open_model, place_model
 from ferrule.api.prompter import Prompter
 from ferrule.api.prompts import Ids, Prompt, checked_ids, fitting, is_chat
 from ferrule.api.request import Request
@@ -19,7 +19,7 @@ from ferrule.api.texts import Inputs, Scores, unit_rows
 from ferrule.base.errors import Error, whole_number
 from ferrule.convert.adapters import Adapter
 from ferrule.models.assembly import LONGEST_CONTEXT, Use
-from ferrule.runtime.devices import open_devices, place
+from ferrule.runtime.devices import open_devices
 from ferrule.runtime.engine import Engine
 from ferrule.runtime.generation import Generation
 from ferrule.runtime.options import ExtraNames, OptionNames, Options, TemplateNames
@@ -55,7 +55,7 @@ class LLM:
         threads: int | None = None,
         context: int | None = None,
         *,
-        chunk: int = 512,
+        chunk: int = CHUNK,
         adapters: Adapter | Iterable[Adapter] = (),
         pooling: str | None = None,
         draft: Named | None = None,
@@ -71,10 +71,13 @@ class LLM:
         with open_model(self.path, context, cache_type, pooled, adapters) as opened:
             graph, self.use, settings, self._tokenizer = opened
             self.metadata = self.preset.over(dict(settings.file.metadata))
-            trained, backend = settings.count("context_length", context, most=1 << 32), place(graph, backends)
-            guesser = None if draft is None else load_draft(locate(draft).path, opened, backends, chunk, cache_type)
-            self._engine = Engine(graph, backend, chunk, guesser)
-        self.device, self.context, self._result_width = backend.name, settings.context, graph.result.size
+            trained, demand = settings.count("context_length", context, most=1 << 32), demand_of(opened, chunk, context)
+            guesser, promised = (
+                (None, {}) if draft is None else load_draft(locate(draft).path, opened, backends, demand, cache_type)
+            )
+            placement = place_model(opened, device, backends, demand, promised)
+            self._engine = Engine(placement, chunk, guesser)
+        self.device, self.context, self._result_width = placement.device, settings.context, graph.result.size
         self.vocabulary_size = self._tokenizer.size
         self._prompter = Prompter(self.metadata, self._tokenizer, self.context, self.preset)
         if self.context > trained:

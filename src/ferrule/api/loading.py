@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +20,17 @@ from ferrule.models.assembly import Use, language_model, model_settings
 from ferrule.models.dialects import standard
 from ferrule.models.family import LanguageFamily
 from ferrule.models.registry import family_for_file
-from ferrule.runtime.devices import place
+from ferrule.runtime.devices import require_use
 from ferrule.runtime.draft_model import DraftModel
 from ferrule.runtime.engine import scheduler_for
+from ferrule.runtime.placement.parts import Demand, Placement, place
 from ferrule.text.tokenizer import Tokenizer
 
+_log = logging.getLogger(__name__)
 CACHE_TYPES = {name.lower(): name for name in ("F32", "F16", "Q8_0")}
 POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "last": Pooling.LAST}
+CHUNK = 512
+_USEFUL_TOKENS = 8192  # of cache that devices keep room for, unless a context was asked for
 _TOKENS = "tokenizer.ggml.tokens"
 _DRAFT_IDLE_BYTES = 256 << 20  # each wrong guess leaves a page behind
 
@@ -63,9 +68,27 @@ def open_model(
             yield Opened(replace(built.graph, sources=(*written.paths, *changes.files)), built.use, settings, tokenizer)
 
 
+def demand_of(opened: Opened, chunk: int, context: int | None) -> Demand:
+    return Demand(chunk, context or min(opened.settings.context, _USEFUL_TOKENS), opened.settings.context)
+
+
+def place_model(
+    opened: Opened, device: str, backends: Sequence[Backend], demand: Demand, promised: Mapping[Backend, int]
+) -> Placement:
+    require_use(device, [placement := place(opened.graph, backends, demand, promised)])
+    if len(placement.parts) > 1 or placement.passed_by:
+        where = f"This model runs on {placement.device}"
+        if placement.tokens < opened.settings.context:
+            where += f", with room kept for {placement.tokens:,} tokens (--context keeps more)"
+        why = [placement.passed_by[each.name] for each in backends if each.name in placement.passed_by]
+        _log.warning(" ".join([f"{where}.", *why[:1], "`ferrule plan` shows each layer."]))
+    return placement
+
+
 def load_draft(
-    path: Path, large: Opened, backends: Sequence[Backend], chunk: int, cache_type: str | None
-) -> DraftModel:
+    path: Path, large: Opened, backends: Sequence[Backend], demand: Demand, cache_type: str | None
+) -> tuple[DraftModel, dict[Backend, int]]:
+    """Also the memory that it has yet to take."""
     with open_model(path, None, cache_type) as small:
         if other := next((each for each in (large, small) if each.use != "generate"), None):
             raise Error(f"{other.settings.file.path.name} does not generate text, so it has no part in drafting.")
@@ -75,5 +98,7 @@ def load_draft(
                 f"{path.name} cannot draft for {large.settings.file.path.name}, because their vocabularies differ. "
                 "Choose a smaller model of the same family."
             )
-        scheduler = scheduler_for(small.graph, place(small.graph, backends), chunk, _DRAFT_IDLE_BYTES)
-        return DraftModel(scheduler, len(pairs), small.settings.context)
+        placement = place(small.graph, backends, demand)
+        scheduler = scheduler_for(placement, demand.rows, _DRAFT_IDLE_BYTES)
+        promised = {backend: usage.working + usage.state for backend, usage in placement.usage.items()}
+        return DraftModel(scheduler, len(pairs), small.settings.context), promised

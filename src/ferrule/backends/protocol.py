@@ -5,8 +5,8 @@ Each package beside this file is a kind of device, such as `cuda`, and needs no 
 `automatic` it lists only what `auto` may choose. That call is part of every start, so it has to be quick.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +42,7 @@ class Memory(NamedTuple):
     working: int  # for one step. Layers take turns with it, so a program needs about that of its largest.
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     @property
     def name(self) -> str:
         """That of its `Device`."""
@@ -60,8 +60,15 @@ class Backend(Protocol):
     def memory(self, nodes: Sequence[Tensor], rows: int) -> Memory:
         """What these nodes, usually one layer's, take in steps of up to `rows` rows. It reads no weight."""
 
-    def compile(self, graph: Graph) -> Program:
-        """It may be called for many parts of one model, so programs should share what they can."""
+    def compile(self, graph: Graph) -> Program: ...
+
+
+@runtime_checkable
+class SharingBackend(Protocol):
+    """What a back end may add, for a model of which it gets several parts. Without it, each part counts in full."""
+
+    def compile_together(self, graphs: Sequence[Graph]) -> Sequence[Program]:
+        """Programs that never run at once. They have one working memory, and hold a weight that they share once."""
 
 
 class Device(NamedTuple):

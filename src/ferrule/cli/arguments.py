@@ -16,7 +16,7 @@ Model = Annotated[
     ),
 ]
 Output = Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")]
-Device = Annotated[str, typer.Option(help="auto, cpu or reference; or several, in order of preference.")]
+Device = Annotated[str, typer.Option(help="auto, or names from `ferrule devices` in order of preference: cuda,cpu.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads. By default, one for each core that may be used.")]
 Context = Annotated[int | None, typer.Option(help="The most tokens in a sequence. By default, the model's own limit.")]
 Draft = Annotated[

@@ -18,9 +18,11 @@ from ferrule.cli.bench import bench
 from ferrule.cli.codec import decode, encode
 from ferrule.cli.compare import compare
 from ferrule.cli.convert import convert
+from ferrule.cli.devices import devices
 from ferrule.cli.display import printable
 from ferrule.cli.edit import edit
 from ferrule.cli.inspect import inspect
+from ferrule.cli.plan import plan
 from ferrule.cli.run import run
 from ferrule.cli.serve import serve
 from ferrule.cli.shards import merge, split
@@ -40,6 +42,8 @@ COMMANDS: list[Callable[..., None]] = [
     edit,
     split,
     merge,
+    devices,
+    plan,
     bench,
 ]
 

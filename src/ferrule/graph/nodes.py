@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -101,12 +101,7 @@ class Graph:
 
     @cached_property
     def piece_bytes(self) -> dict[Store, int]:
-        """The size of one piece of each store that the graph uses."""
-        sizes = Counter[Store]()
-        for cache in self.caches:
-            sizes[cache.store] += cache.page_bytes
-        sizes[Store.SLOTS] = 4 * sum(map(_slot_floats, self.nodes))
-        return +sizes
+        return piece_bytes(self.nodes)
 
     @cached_property
     def needs_whole_sequences(self) -> bool:
@@ -125,6 +120,14 @@ class Graph:
             assert given.shape == (batch.length(node.axis or Axis.ROWS), *node.shape) and given.dtype == node.dtype
             if op.limit is not None and given.view(np.uint32).max(initial=0) >= op.limit:
                 raise Error(f"The input {op.name} has a value outside 0 to {op.limit - 1}.")
+
+
+def piece_bytes(nodes: Sequence[Tensor]) -> dict[Store, int]:
+    """The size of one piece of each store that these nodes use."""
+    sizes = Counter({Store.SLOTS: 4 * sum(map(_slot_floats, nodes))})
+    for cache in (node.op.cache for node in nodes if isinstance(node.op, ops.CacheWrite)):
+        sizes[cache.store] += cache.page_bytes
+    return +sizes
 
 
 def _slot_floats(node: Tensor) -> int:

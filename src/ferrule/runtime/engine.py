@@ -5,21 +5,20 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
-from ferrule.backends.protocol import Backend
 from ferrule.base.errors import Error
-from ferrule.graph.nodes import Graph
 from ferrule.graph.ops import Store
 from ferrule.runtime.draft_model import DraftModel
 from ferrule.runtime.pages import PagePool
+from ferrule.runtime.placement.parts import Placement
 from ferrule.runtime.scheduler import MOST_RUNNING, Scheduler
 from ferrule.runtime.slots import Slots
-from ferrule.runtime.stock import Allowance
+from ferrule.runtime.stock import Allowance, Stock
 from ferrule.runtime.task import Task
 from ferrule.runtime.task_queue import TaskQueue
 from ferrule.runtime.whole_texts import WholeTexts
 
-_SPARE_BYTES = 128 << 20  # the cache leaves this much free for activations and logits
 IDLE_CACHE_BYTES = 1 << 30  # past this, old prefixes are overwritten before more memory is taken
 _MOST_SNAPSHOTS = 2 * MOST_RUNNING
 
@@ -27,8 +26,8 @@ _MOST_SNAPSHOTS = 2 * MOST_RUNNING
 class Engine:
     """Any thread may submit tasks. They all run on the engine's own, where Ctrl-C cannot leave a step half done."""
 
-    def __init__(self, graph: Graph, backend: Backend, chunk: int, draft_model: DraftModel | None = None) -> None:
-        self._scheduler: TaskQueue | None = scheduler_for(graph, backend, chunk, IDLE_CACHE_BYTES, draft_model)
+    def __init__(self, placement: Placement, chunk: int, draft_model: DraftModel | None = None) -> None:
+        self._scheduler: TaskQueue | None = scheduler_for(placement, chunk, IDLE_CACHE_BYTES, draft_model)
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._arrivals: list[Task] = []
@@ -85,21 +84,30 @@ class Engine:
 
 
 def scheduler_for(
-    graph: Graph, backend: Backend, chunk: int, idle_bytes: int, draft_model: DraftModel | None = None
+    placement: Placement, chunk: int, idle_bytes: int, draft_model: DraftModel | None = None
 ) -> TaskQueue:
-    program, sizes = backend.compile(graph), graph.piece_bytes
+    graph, program, sizes = placement.graph, placement.compile(), placement.graph.piece_bytes
     if graph.needs_whole_sequences:
         return WholeTexts(program, chunk, graph.long_after)
 
-    def allowance(store: Store, most_idle: int = 1 << 14) -> Allowance:
-        def room() -> int:
-            return max(backend.free_memory() - _SPARE_BYTES, 0) // size
+    stocks = weakref.WeakValueDictionary[Store, Stock[Any]]()  # a cycle would keep the program past its closing
 
-        size = sizes.get(store, 1)
+    def created(store: Store) -> int:
+        return stocks[store].created if store in stocks else 0
+
+    def allowance(store: Store, most_idle: int = 1 << 14) -> Allowance:
+        room, size = placement.room(store, created), sizes.get(store, 1)
         return Allowance(room, min(idle_bytes // size // len(sizes), room() // 4 // len(sizes), most_idle))
 
-    pages = PagePool(allowance(Store.PAGES), program.copy, graph.window, allowance(Store.WINDOW_PAGES))
-    slots = Slots(allowance(Store.SLOTS, _MOST_SNAPSHOTS), program.copy) if Store.SLOTS in sizes else None
+    def copy(store: Store, source: int, destination: int) -> None:
+        if store in sizes:
+            program.copy(store, source, destination)
+
+    pages = PagePool(allowance(Store.PAGES), copy, graph.window, allowance(Store.WINDOW_PAGES))
+    slots = Slots(allowance(Store.SLOTS, _MOST_SNAPSHOTS), copy) if Store.SLOTS in sizes else None
+    stocks.update({Store.PAGES: pages.pages, Store.WINDOW_PAGES: pages.window_parts})
+    if slots:
+        stocks[Store.SLOTS] = slots.stock
     return Scheduler(program, pages, chunk, slots, graph.long_after, draft_model)
 
 

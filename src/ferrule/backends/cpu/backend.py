@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ferrule.backends.cpu.attention import MOST_GROUP_FLOATS
-from ferrule.backends.cpu.program import CpuProgram
+from ferrule.backends.cpu.program import CpuProgram, compile_programs
 from ferrule.backends.protocol import Memory
 from ferrule.base.machine import free_memory, thread_count
 from ferrule.formats.reals import REAL_TYPES
@@ -39,4 +39,7 @@ class CpuBackend:
         return Memory(weight_bytes(nodes), 2 * activation_bytes(nodes, rows))  # with their rounded copies
 
     def compile(self, graph: Graph) -> CpuProgram:
-        return CpuProgram(graph, self.target, self.threads)
+        return self.compile_together([graph])[0]
+
+    def compile_together(self, graphs: Sequence[Graph]) -> list[CpuProgram]:
+        return compile_programs(graphs, self.target, self.threads)

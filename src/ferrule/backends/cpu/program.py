@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,16 +50,41 @@ class _Pieces(dict[int, _Piece]):
         return self.setdefault(number, _Piece(memory, memory.ctypes.data))
 
 
+class _Arena:
+    """Working memory, for programs that take turns."""
+
+    def __init__(self) -> None:
+        self.memory = allocate(0)
+        self.prepared: list[dict[Sizes, _Prepared]] = []  # each program's schedules, which point into it
+
+    def grow_to(self, size: int) -> None:
+        if size > len(self.memory):
+            for schedules in self.prepared:
+                schedules.clear()
+            self.memory = allocate(size + size // 4, huge_pages=True)
+
+
+def compile_programs(graphs: Sequence[Graph], target: Target, threads: int) -> list[CpuProgram]:
+    """Parts of one model, in the order that they run. Their panels lie together, in memory or in one file."""
+    graphs = [merge_maps(graph) for graph in graphs]
+    everything = [node for graph in graphs for node in graph.nodes]
+    lowered = [Lowering(graph, target, everything) for graph in graphs]
+    stages = [in_stages(each.steps) for each in lowered]
+    matrices = [
+        [each for step in stage for each in step.reads if not isinstance(each, Buffer)]
+        for own in stages
+        for stage in own
+    ]
+    panels, arena = Panels(matrices, graphs[0].sources, target, shared_pool(threads)), _Arena()
+    return [CpuProgram(*each, panels, arena, threads) for each in zip(graphs, lowered, stages, strict=True)]
+
+
 class CpuProgram(Program):
-    def __init__(self, graph: Graph, target: Target, threads: int) -> None:
-        self._graph = graph = merge_maps(graph)
-        self._threads = threads
-        self._lowered = Lowering(graph, target)
-        self._stages = in_stages(self._lowered.steps)
-        matrices = [
-            [each for step in stage for each in step.reads if not isinstance(each, Buffer)] for stage in self._stages
-        ]
-        self._panels = Panels(matrices, graph.sources, target, shared_pool(threads))
+    def __init__(
+        self, graph: Graph, lowered: Lowering, stages: list[list[Step]], panels: Panels, arena: _Arena, threads: int
+    ) -> None:
+        self._graph, self._lowered, self._stages = graph, lowered, stages
+        self._panels, self._arena, self._threads = panels, arena, threads
         # Steps refer to their lowering in a cycle, so the arrays move here, where they go as soon as the program does.
         self._arrays, self._lowered.arrays = self._panels.tables | self._lowered.arrays, {}
         self._fixed = {place: array.ctypes.data for place, array in self._arrays.items()}
@@ -73,8 +99,8 @@ class CpuProgram(Program):
             axis: plan_memory({buffer: life for buffer, life in lives.items() if buffer.axis is axis})
             for axis in (*Axis, None)
         }
-        self._arena = allocate(0)
         self._prepared: dict[Sizes, _Prepared] = {}
+        arena.prepared.append(self._prepared)
         self._pieces = {store: _Pieces(self._lowered.piece_bytes[store] + PAGE_SLACK) for store in Store}
         self._fewest_heads = min((cache.heads for cache in graph.caches), default=1)
         self._has_spans = any(isinstance(node.op, ops.SignalOp | ops.DeltaRule) for node in graph.nodes)
@@ -100,8 +126,7 @@ class CpuProgram(Program):
         return [views[buffer].view(dtype).reshape(shape).copy() for buffer, dtype, shape in self._results]
 
     def copy(self, store: Store, source: int, destination: int) -> None:
-        if store in self._graph.piece_bytes:
-            self._pieces[store][destination].memory[:] = self._pieces[store][source].memory
+        self._pieces[store][destination].memory[:] = self._pieces[store][source].memory
 
     def _page_tables(self, batch: Batch) -> tuple[NDArray[np.int64], list[int]]:
         """The addresses of all pages. And for each run and each paged store, where that of page 0 would lie."""
@@ -162,13 +187,11 @@ class CpuProgram(Program):
             rows = sizes.length(axis) + _SPARE_ROWS * (axis is not None)
             offsets |= {buffer: needed + offset * rows for buffer, offset in plan.items()}
             needed += row_bytes * rows
-        if needed > len(self._arena):
-            self._prepared.clear()
-            self._arena = allocate(needed + needed // 4, huge_pages=True)
-        base = self._arena.ctypes.data
+        self._arena.grow_to(needed)
+        base = self._arena.memory.ctypes.data
         frame = Frame(sizes, self._threads, self._fixed | {buffer: base + offset for buffer, offset in offsets.items()})
         views = {
-            buffer: self._arena[offsets[buffer] :][: sizes.length(buffer.axis) * buffer.row_bytes]
+            buffer: self._arena.memory[offsets[buffer] :][: sizes.length(buffer.axis) * buffer.row_bytes]
             for buffer in (*self._given, *self._lowered.results)
         }
         return _Prepared(Schedule([[step.launch(frame) for step in stage] for stage in self._stages]), views)

@@ -19,7 +19,7 @@ from ferrule.graph.nodes import Graph
 from ferrule.graph.ops import PAGE_TOKENS, Store
 from ferrule.graph.signals import Needs
 from ferrule.layers.chain import SIGNAL
-from ferrule.runtime.devices import place
+from ferrule.runtime.placement.parts import Demand, place
 
 Signal = NDArray[np.float32]  # flat: the numbers of each step, one step after another
 NO_SIGNAL: Signal = np.zeros(0, np.float32)
@@ -37,16 +37,21 @@ class Piece(NamedTuple):
     slot: int = 0  # in a causal graph: holds its state, and names the ring of cache pages that it goes round
 
 
+def demand_of(graph: Graph, needs: Needs) -> Demand:
+    """That of one pass."""
+    fitting = _TENSOR_FLOATS // max(node.size for node in graph.nodes if node.axis)
+    margins = 0 if needs.causal or needs.margin == math.inf else _MARGINS_A_PASS * int(needs.margin)
+    rows = max(min(fitting, _MOST_ATTENDING_ROWS if graph.caches else _MOST_ROWS), margins, needs.opening)
+    return Demand(rows, graph.window + rows)
+
+
 class Passes:
     def __init__(self, graph: Graph, backends: Sequence[Backend]) -> None:
-        self._graph, self._program, self._lock = graph, place(graph, backends).compile(graph), threading.Lock()
+        self._graph, self._lock = graph, threading.Lock()
         self._inputs = {op.name: node for op, node in graph.inputs}
         self.needs, self.row_size, self.result_size = Needs.of(graph), self._inputs[SIGNAL].size, graph.result.size
-        fitting = _TENSOR_FLOATS // max(node.size for node in graph.nodes if node.axis)
-        margins = 0 if self.needs.causal or self.needs.margin == math.inf else _MARGINS_A_PASS * int(self.needs.margin)
-        self.rows_a_pass = max(
-            min(fitting, _MOST_ATTENDING_ROWS if graph.caches else _MOST_ROWS), margins, self.needs.opening
-        )
+        demand = demand_of(graph, self.needs)
+        self.rows_a_pass, self._program = demand.rows, place(graph, backends, demand).compile()
 
     def run(self, pieces: Sequence[Piece]) -> list[Signal]:
         """In a causal graph, a piece that the next one goes on from must fill a pass."""

@@ -1,6 +1,7 @@
 """Which steps each op becomes."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import assert_never
 
@@ -25,12 +26,13 @@ _LARGE_BYTES = 256 << 20
 
 
 class Lowering(Listing):
-    def __init__(self, graph: Graph, target: Target) -> None:
-        matrices = {node.op.weight for node in graph.nodes if isinstance(node.op, ops.Product)}
+    def __init__(self, graph: Graph, target: Target, everything: Sequence[Tensor]) -> None:
+        """`everything` is the nodes of all the graphs whose panels lie together, this one's included."""
+        matrices = {node.op.weight for node in everything if isinstance(node.op, ops.Product)}
         super().__init__(target, sum(each.type.row_bytes(math.prod(each.shape)) for each in matrices) > _LARGE_BYTES)
         self.caches = Caches(self)
         self._buffers: dict[Tensor, Buffer] = {}
-        self._multiplied = {node.op.weight for node in graph.nodes if isinstance(node.op, ops.MatMul)}
+        self._multiplied = {node.op.weight for node in everything if isinstance(node.op, ops.MatMul)}
         self._fused = sources_of_maps(graph)
         absorbed = set(self._fused.values())
         for node in graph.nodes:

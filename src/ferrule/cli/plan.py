@@ -1,0 +1,67 @@
+"""`ferrule plan`."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ferrule.cli.arguments import CacheType, Context, Device, Json, Model, Threads
+from ferrule.cli.display import print_table, size_text
+
+
+def plan(
+    model: Model,
+    device: Device = "auto",
+    threads: Threads = None,
+    context: Context = None,
+    cache_type: CacheType = None,
+    as_json: Json = False,
+) -> None:
+    """Show which layer would go to which device, why, and the memory that each would take. No weights are loaded."""
+    from ferrule.api.planning import describe_plan
+
+    facts = describe_plan(model, device, threads, context, cache_type)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    print_table([("Layers", "Device", "Weights", "Why"), *_layer_rows(facts["layers"])])
+    cache = f"Cache of {facts['cache_tokens']:,} tokens" if facts["cache_tokens"] else "State"
+    keys = "weight_bytes", "working_bytes", "cache_bytes", "free_bytes"
+    sizes = ((each["name"], *(size_text(each[key]) for key in keys)) for each in facts["devices"])
+    print()
+    print_table([("Device", "Weights", "Working", cache, "Free now"), *sizes])
+    if any(each["overfull"] for each in facts["devices"]):
+        print("\nThe CPU's share is more than its free memory. Weights that do not fit are read from the disk.")
+
+
+def _layer_rows(units: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
+    """Units that fare alike share a row. A layer's parts are named only if they fare differently."""
+    rows: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for (graph, layers), run in itertools.groupby(units, lambda unit: (unit["graph"], unit["layers"])):
+        fates = [(unit, (unit["device"], *(each["cause"] for each in unit["passed_by"]))) for unit in run]
+        alike = len({fate for _, fate in fates}) == 1
+        for unit, fate in fates:
+            kind = _numbered(layers[0])[0] if graph == "model" else graph
+            rows.setdefault((kind, None if alike else unit["part"], fate), []).append(unit)
+    for (_, part, _), members in rows.items():
+        first, names = members[0], _ranges(name for unit in members for name in unit["layers"])
+        label = f"{names} {part or ''}" if first["graph"] == "model" else f"{first['graph']}: {names}"
+        reasons = (f"no room on {r['device']}" if r["cause"] == "room" else r["text"] for r in first["passed_by"])
+        size = size_text(sum(unit["weight_bytes"] for unit in members))
+        yield label.strip(), first["device"], size, "; ".join(reasons) or "first choice"
+
+
+def _numbered(name: str) -> tuple[str, int | None]:
+    found = re.fullmatch(r"(?a)(.*?)(\d{1,9})", name)
+    return (found[1], int(found[2])) if found else (name, None)
+
+
+def _ranges(names: Iterable[str]) -> str:
+    """Such as blk.0-2,4."""
+    texts = []
+    for stem, run in itertools.groupby(map(_numbered, dict.fromkeys(names)), lambda each: each[0]):
+        numbers = [number for _, number in run if number is not None]
+        spans = ([n for _, n in span] for _, span in itertools.groupby(enumerate(numbers), lambda e: e[1] - e[0]))
+        texts.append(stem + ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans))
+    return ", ".join(texts)

@@ -1,0 +1,1 @@
+"""Which device runs which layers of a model, and running them there."""
