@@ -15,6 +15,7 @@ parser.add_argument("checkpoint", help="the folder or repository that the files 
 parser.add_argument("models", type=Path, nargs="+")
 parser.add_argument("--text", type=Path, required=True)
 parser.add_argument("--windows", type=int, default=8)
+parser.add_argument("--cache-type", default="f16", help="for both programs")
 args = parser.parse_args()
 
 
@@ -23,7 +24,7 @@ def peer_log_probabilities(model):
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder) / "logits"
         options = "-f", args.text, "--chunks", args.windows, "--kl-divergence-base", saved, "--no-repack"
-        run(args.peer / "llama-perplexity", "-m", model, *options)
+        run(args.peer / "llama-perplexity", "-m", model, *options, "-ctk", args.cache_type, "-ctv", args.cache_type)
         data = saved.read_bytes()
     size, vocabulary, count = np.frombuffer(data, np.int32, 3, offset=8).tolist()
     windows = np.frombuffer(data, np.int32, size * count, offset=20).reshape(count, size)
@@ -43,7 +44,7 @@ reference = transformers.AutoModelForCausalLM.from_pretrained(args.checkpoint, d
 print_header("File", "Ferrule", "llama.cpp", "Ratio")
 for model in args.models:
     results = []
-    with ferrule.LLM(model) as llm, torch.no_grad():
+    with ferrule.LLM(model, cache_type=args.cache_type) as llm, torch.no_grad():
         for ids, theirs in zip(*peer_log_probabilities(model), strict=True):
             first = len(ids) // 2
             expected = reference(torch.tensor(ids[None, :-1], dtype=torch.long)).logits[0, first:]

@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from ceiling import warm_memory
 from peer import FERRULE, arguments, print_header, print_row
 
 parser = arguments(__doc__)
@@ -19,6 +20,7 @@ args = parser.parse_args()
 def measure(name, *command, repeats=1):
     times, peak = [], 0
     for _ in range(repeats):
+        warm_memory()
         start = time.perf_counter()
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         _, status, usage = os.wait4(subprocess.Popen(list(map(str, command)), **quiet).pid, 0)

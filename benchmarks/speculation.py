@@ -9,28 +9,29 @@ from peer import print_header, print_row
 
 import ferrule
 
-TASKS = {
-    "A story, at temperature 1": ("Write a story about a lighthouse keeper.", {"temperature": 1, "seed": 1}),
-    "An explanation": ("Explain why the sky is blue.", {}),
-    "Code": ("Write a Python class for a binary search tree, with insert, find and delete.", {}),
-}
+STORY = "Write a story about a lighthouse keeper.", {"temperature": 1, "seed": 1}
+EXPLANATION = "Explain why the sky is blue.", {}
+CODE = "Write a Python class for a binary search tree, with insert, find and delete.", {}
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("work", type=Path, help="a folder for the model files")
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=7)
 args = parser.parse_args()
 
-large = files.smol(args.work, "1.7B", "Q4_K_M")
-drafts = {"Lookup": None, "135M drafts": files.smol(args.work, "135M", "Q8_0")}
-drafts["A draft model that is never right"] = files.all_in(args.work, "Q4_0", layers=2)
-models = {name: ferrule.LLM(large, draft=draft) for name, draft in drafts.items()}
-print_header("Reply", *models)
-for task, (text, options) in TASKS.items():
-    messages, cells = [{"role": "user", "content": text}], []
-    for llm in models.values():
-        ratios = []
-        for _ in range(args.rounds):
-            plain, guessed = (llm.chat(messages, max_tokens=128, speculate=on, **options) for on in (False, True))
-            assert plain.tokens == guessed.tokens
-            ratios.append(plain.usage.completion_seconds / guessed.usage.completion_seconds)
-        cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-    print_row(task, *cells)
+small, useless = files.smol(args.work, "135M", "Q8_0"), files.all_in(args.work, "Q4_0", layers=2)
+print_header("Guesses", "Reply", "Speed, over that without")
+for guesses, draft, replies in (
+    ("Lookup", None, {"A story at temperature 1": STORY}),
+    ("135M Q8_0", small, {"A story at temperature 1": STORY, "An explanation": EXPLANATION, "Code": CODE}),
+    ("A model that is never right", useless, {"An explanation": EXPLANATION}),
+):
+    with ferrule.LLM(files.smol(args.work, "1.7B", "Q4_K_M"), draft=draft) as llm:
+        for rows in range(2, 10):  # compile the kernels for each size of guess
+            llm.logits([rows] * rows)
+        for reply, (text, options) in replies.items():
+            messages, ratios = [{"role": "user", "content": text}], []
+            for _ in range(args.rounds):
+                plain, guessed = (llm.chat(messages, speculate=on, **options) for on in (False, True))
+                assert plain.tokens == guessed.tokens
+                ratios.append(plain.usage.completion_seconds / guessed.usage.completion_seconds)
+            print_row(guesses, reply, f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
