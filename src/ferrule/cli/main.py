@@ -87,6 +87,7 @@ def _fail(message: str) -> NoReturn:
 
 def main() -> None:
     gc.set_threshold(100_000)  # imports make many objects and little garbage
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "1")  # or the threads that NumPy starts spin while a model loads
     atexit.register(gc.freeze)  # spares the last collection, a tenth of a short command's time
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:  # respects nohup

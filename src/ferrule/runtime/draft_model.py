@@ -47,10 +47,11 @@ class DraftModel:
         self._scheduler, self._vocabulary, self._context = scheduler, vocabulary, context
         self._plain_steps: deque[float] = deque(maxlen=4)  # their seconds
         self._credit = self._spent = 0.0
+        self._asked = False
         self._open: list[tuple[list[int], int, list[int]]] = []  # a reply's tokens, how many it had, and the guess
 
     def guess(self, tokens: list[int], room: int) -> list[int]:
-        count = min(room, _MOST_TOKENS, self._context - len(tokens))
+        count, self._asked = min(room, _MOST_TOKENS, self._context - len(tokens)), True
         if count < 1 or self._credit < 0 or len(self._plain_steps) < 2 or max(tokens) >= self._vocabulary:
             return []
         start, task = time.perf_counter(), _Guess(tokens, count, self._vocabulary)
@@ -66,7 +67,7 @@ class DraftModel:
         if rows == runs:
             self._plain_steps.append(seconds)
         plain = min(self._plain_steps, default=0)
-        gain = _TRYING_SHARE * plain
+        gain, self._asked = _TRYING_SHARE * plain * self._asked, False
         if self._open:
             right = sum(common_length(guess, tokens[length:]) for tokens, length, guess in self._open)
             gain += max(right * plain / runs - self._spent - max(seconds - plain, 0), -_MOST_LOSS * plain)
