@@ -32,6 +32,12 @@ def test_quantized(family):
     assert mean_kl(expected_logits(model, IDS), ferrule.LLM(f"{folder}:Q8_0").logits(IDS)) < bound
 
 
+def test_a_cache_of_bytes(family):
+    folder, model = family
+    logits = ferrule.LLM(f"{folder}:F32", "reference", cache_type="Q8_0").logits(IDS)
+    assert 0 < mean_kl(expected_logits(model, IDS), logits) < 0.01
+
+
 def test_llama_cpps_converter_into_our_engine(family, name, tmp_path):
     folder, model = family
     ids = IDS[:70] if name in WINDOWS_LOST_IN_CONVERTING else IDS

@@ -76,9 +76,9 @@ def positioned(
 
 
 def cached(weights: Weights, k: Tensor, v: Tensor, window: int | None = None, *, causal: bool = True) -> Tensor:
-    """By default in F16, unless the layer's weights are F32. A cache that lasts for only one step is always exact."""
-    usual = "F32" if weights.find("attn_output.weight").type.name == "F32" else "F16"
-    return build.cached(k, v, window, (weights.cache_type or usual) if causal else "F32", causal=causal)
+    """In F16, unless the layer's weights are F32, or the cache lasts for only one step."""
+    exact = not causal or weights.find("attn_output.weight").type.name == "F32"
+    return build.cached(k, v, window, "F32" if exact else "F16", causal=causal)
 
 
 def merged(settings: ModelSettings, weights: Weights, mixed: Tensor) -> Tensor:

@@ -44,7 +44,6 @@ class Weights:
     file: ModelFile
     round_activations: bool
     adapters: Adapters = field(default_factory=Adapters)
-    cache_type: str | None = None  # of attention, if the user chose one
     prefix: str = ""
     matrices: dict[str, Weight] = field(default_factory=dict)
     _used: set[str] = field(default_factory=set)

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from ferrule.formats.tensor_types import tensor_type
 from ferrule.graph.nodes import Graph
 from ferrule.graph.ops import Store
 from ferrule.layers import pooling as heads
 from ferrule.layers.adapters import Adapters
+from ferrule.layers.cache_types import with_cache_type
 from ferrule.layers.pooling import Pooling
 from ferrule.layers.settings import ModelSettings, Settings
 from ferrule.layers.vocabulary import logits
@@ -40,10 +42,11 @@ def language_model(
 ) -> LanguageModel:
     """With every tensor of the file checked and used. `pooling` overrides what the file says."""
     file = settings.file
-    family, weights = family_for_file(file, LanguageFamily), Weights(file, True, adapters or Adapters(), cache_type)
+    family, weights = family_for_file(file, LanguageFamily), Weights(file, True, adapters or Adapters())
     if any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise settings.refuse("its weights expect rotated activations (prism.hadamard), which is not supported")
     x = family.forward(settings, weights)
+    x = with_cache_type(x, tensor_type(cache_type)) if cache_type else x
     pooling = pooling or heads.stated_pooling(settings, weights, x)
     if pooling is Pooling.NONE:
         model = LanguageModel(Graph(logits(settings, weights, x)), "generate")
