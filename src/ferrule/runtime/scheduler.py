@@ -18,6 +18,7 @@ from ferrule.runtime.task import Logits, Task
 from ferrule.runtime.task_queue import TaskQueue
 
 MOST_RUNNING = 64
+_MOST_OUTPUTS = 128  # of one run: a row of logits can take a megabyte
 _ROWS_WORTH_GUESSING = 16  # a step of more rows is bound by arithmetic, so drafts are no longer nearly free
 # Where later requests tend to turn off from a prompt, in tokens before its end. A chat's next turn often spells the
 # opening of this reply differently, and a long text is asked another question.
@@ -139,6 +140,7 @@ class Scheduler(TaskQueue):
         start = history.length
         marks = sorted({mark for mark in history.marks if mark > start}) if self._slots else []
         end = min(len(task.tokens), start + room, *(mark - 1 for mark in marks[1:]))  # a run has one snapshot
+        end = min(end, max(start, task.next_output) + _MOST_OUTPUTS)
         if (self._slots and history.slot is None) or not self._pages.reserve(history, end):
             return None
         mark, draft = marks[0] if marks and marks[0] <= end else None, []
