@@ -153,6 +153,7 @@ def test_refused_ops_stay_on_the_cpu_and_snapshots_span_the_split(family, monkey
 def test_layers_that_share_a_cache_stay_together(family, monkeypatch):
     model = family("gemma4 with shared caches")
     assert ("blk.0", "blk.1", "blk.2", "blk.3", None) in homes(planned(model))
+    assert "blk.0-3 (sharing a cache)" in invoke("plan", model).stdout
 
 
 def test_the_tightest_device_bounds_the_cache(family, monkeypatch):

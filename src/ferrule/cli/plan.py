@@ -9,6 +9,8 @@ from typing import Any
 from ferrule.cli.arguments import CacheType, Context, Device, Json, Model, Threads
 from ferrule.cli.display import print_table, size_text
 
+Unit = dict[str, Any]  # an entry of the plan's "layers"
+
 
 def plan(
     model: Model,
@@ -35,21 +37,34 @@ def plan(
         print("\nThe CPU's share is more than its free memory. Weights that do not fit are read from the disk.")
 
 
-def _layer_rows(units: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
-    """Units that fare alike share a row. A layer's parts are named only if they fare differently."""
-    rows: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
-    for (graph, layers), run in itertools.groupby(units, lambda unit: (unit["graph"], unit["layers"])):
-        fates = [(unit, (unit["device"], *(each["cause"] for each in unit["passed_by"]))) for unit in run]
-        alike = len({fate for _, fate in fates}) == 1
-        for unit, fate in fates:
-            kind = _numbered(layers[0])[0] if graph == "model" else graph
-            rows.setdefault((kind, None if alike else unit["part"], fate), []).append(unit)
-    for (_, part, _), members in rows.items():
-        first, names = members[0], _ranges(name for unit in members for name in unit["layers"])
-        label = f"{names} {part or ''}" if first["graph"] == "model" else f"{first['graph']}: {names}"
+def _layer_rows(units: list[Unit]) -> Iterator[tuple[str, ...]]:
+    for label, members in _model_rows(units) if units[0]["graph"] == "model" else _codec_rows(units):
+        first, size = members[0], sum(unit["weight_bytes"] for unit in members)
         reasons = (f"no room on {r['device']}" if r["cause"] == "room" else r["text"] for r in first["passed_by"])
-        size = size_text(sum(unit["weight_bytes"] for unit in members))
-        yield label.strip(), first["device"], size, "; ".join(reasons) or "first choice"
+        yield label, first["device"], size_text(size), "; ".join(reasons) or "first choice"
+
+
+def _fate(unit: Unit) -> tuple[str, ...]:
+    return unit["device"], *(each["cause"] for each in unit["passed_by"])
+
+
+def _model_rows(units: list[Unit]) -> Iterator[tuple[str, list[Unit]]]:
+    """Layers that fare alike share a row. A layer's parts are named only if they fare differently."""
+    rows: dict[tuple[str, str, tuple[str, ...]], list[Unit]] = {}
+    for layers, run in itertools.groupby(units, lambda unit: unit["layers"]):
+        parts = list(run)
+        whole = "(sharing a cache)" if len(layers) > 1 else ""
+        for unit in parts:
+            part = unit["part"] if len(set(map(_fate, parts))) > 1 else whole
+            rows.setdefault((_numbered(layers[0])[0], part, _fate(unit)), []).append(unit)
+    for (_, part, _), members in rows.items():
+        yield f"{_ranges(name for unit in members for name in unit['layers'])} {part}".strip(), members
+
+
+def _codec_rows(units: list[Unit]) -> Iterator[tuple[str, list[Unit]]]:
+    for (graph, _), run in itertools.groupby(units, lambda unit: (unit["graph"], _fate(unit))):
+        members = list(run)
+        yield f"{graph}: {' to '.join(dict.fromkeys((members[0]['layers'][0], members[-1]['layers'][-1])))}", members
 
 
 def _numbered(name: str) -> tuple[str, int | None]:

@@ -68,6 +68,8 @@ class Plan:
         for unit in lookups:  # they gain nothing from a device, except where that saves a trip
             near = self.homes.get(self.units[1]), self._cpu
             self._settle([unit], [each for each in self.backends if each in near or not self._cpu])
+            if not self.reasons[unit] and self.homes.get(unit) is not self.backends[0]:
+                self.reasons[unit].append(_too_light(self.backends[0]))
 
     def _spills(self) -> bool:
         """Whether a layer is left to the CPU for lack of room."""
@@ -111,7 +113,7 @@ class Plan:
             home, cpu = self.homes[unit], self._cpu
             if cpu and around == {cpu} and home is not cpu and unit.is_light and not self._refusal(unit, cpu):
                 self.homes[unit] = cpu
-                self.reasons[unit].append(Reason(home.name, "little work", f"it is too little work for {home.name}"))
+                self.reasons[unit].append(_too_light(home))
 
     def _passed_by(self) -> dict[str, str]:
         """For each device, why the first unit of any weight that passed it by did so."""
@@ -128,6 +130,10 @@ class Plan:
             f"No device can hold {unit.name}, whose weights take {size:,} bytes and whose largest op is {op}: "
             f"{'; '.join(reason.text for reason in self.reasons[unit])}."
         )
+
+
+def _too_light(backend: Backend) -> Reason:
+    return Reason(backend.name, "little work", f"it is not worth a trip to {backend.name}")
 
 
 def _refusal(unit: Unit, backend: Backend) -> str | None:

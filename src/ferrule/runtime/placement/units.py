@@ -26,6 +26,9 @@ class _Stage(IntEnum):
     AFTER_EXPERTS = 3
 
 
+_ROLES = {_Stage.FEED_FORWARD: "feed-forward", _Stage.EXPERTS: "experts", _Stage.AFTER_EXPERTS: "residual"}
+
+
 class _Rank(NamedTuple):
     """No node's is lower than that of an input, so units can run in this order."""
 
@@ -115,7 +118,7 @@ def _bonds(graph: Graph, ranks: dict[Tensor, _Rank]) -> Iterator[tuple[_Rank, _R
 
 def _role(stage: _Stage, nodes: Sequence[Tensor]) -> str:
     if stage is not _Stage.MIXER:
-        return "experts" if stage is _Stage.EXPERTS else "feed-forward"
+        return _ROLES[stage]
     if any(isinstance(node.op, ops.Attention) for node in nodes):
         return "attention"
     return "recurrence" if any(isinstance(node.op, ops.DeltaRule) for node in nodes) else "convolution"
