@@ -11,6 +11,7 @@ import ferrule
 from ferrule.runtime.generation import Generation
 from ferrule.runtime.scheduler import Scheduler
 from ferrule.runtime.whole_texts import WholeTexts
+from ferrule.server import answers
 
 CONTEXT = 2048
 
@@ -60,6 +61,7 @@ def script(llm, monkeypatch):
             consume(task, np.float32(np.arange(logits.shape[1]) == wanted[:, None]) * 1000, draft)
 
         monkeypatch.setattr(Generation, "consume", scripted)
+        monkeypatch.setattr(answers, "STREAM_PACE", 0)
         return prompts
 
     return write

@@ -9,6 +9,7 @@ from support.command_line import invoke
 from support.server import HELLO, running, until
 
 from ferrule.runtime.generation import Generation
+from ferrule.server import answers
 
 CHATS = "/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"
 RAW = "/v1/completions", "/api/generate"
@@ -223,3 +224,15 @@ def test_tokens_and_bos(files, tmp_path, llm):
         assert "vocabulary" in started.refusal("/detokenize", tokens=[10**30])
         scored = started.post("/v1/completions", prompt="xy", max_tokens=0, echo=True, logprobs=0)["choices"][0]
         assert (scored["text"], scored["logprobs"]["text_offset"]) == ("xy", [0, 0, 1])
+
+
+def test_fast_tokens_share_chunks_but_the_first_and_the_end_do_not_wait(server, llm, gate, monkeypatch):
+    monkeypatch.setattr(answers, "STREAM_PACE", 1e6)
+    request = body("/v1/completions", "Hi", 20, stream=True, speculate=False)
+    with server.http.stream("POST", "/v1/completions", json=request) as response:
+        chunks = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+        gate.permits.release()
+        first = next(chunks)
+        gate.open()
+        (rest,) = chunks
+    assert words([first, rest]) == llm.generate("Hi", 20).text

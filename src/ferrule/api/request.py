@@ -26,6 +26,10 @@ class Request:
             self._started = True
             self._engine.submit([self._task])
 
+    def pace(self, seconds: float) -> None:
+        """Let pieces gather for this long between two reads, which take time from the model. The end never waits."""
+        self._task.mailbox.pace = seconds
+
     def cancel(self) -> None:
         """From any thread. It takes effect before the next step."""
         self._task.cancel()

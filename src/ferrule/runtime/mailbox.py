@@ -1,7 +1,9 @@
 """Pieces on their way from the engine's thread to one reader, which may be a thread or a coroutine."""
 
 import contextlib
+import math
 import threading
+import time
 from collections.abc import Callable
 
 from ferrule.runtime.replies import Piece
@@ -13,6 +15,8 @@ class Mailbox:
         self._pieces: list[Piece] = []
         self._closed = False
         self._wake: Callable[[], object] | None = None  # set only while the reader waits
+        self.pace = 0.0  # seconds after a take in which only the end wakes the reader
+        self._taken = -math.inf
 
     def put(self, piece: Piece | None) -> None:
         """None says that no more will come."""
@@ -21,6 +25,8 @@ class Mailbox:
                 self._closed = True
             else:
                 self._pieces.append(piece)
+                if time.monotonic() - self._taken < self.pace:
+                    return
             wake, self._wake = self._wake, None
         if wake:
             wake()
@@ -52,5 +58,5 @@ class Mailbox:
             if not self._pieces and not self._closed:
                 self._wake = wake
                 return None
-            pieces, self._pieces = self._pieces, []
+            pieces, self._pieces, self._taken = self._pieces, [], time.monotonic()
             return pieces

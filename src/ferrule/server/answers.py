@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from ferrule.server.service import Service
 from ferrule.server.settings import MOST_CHOICES, MOST_PROMPT_LOGPROBS
 from ferrule.store.catalog import Model
 
+STREAM_PACE = 1 / 60  # seconds. Tokens that come faster than a screen can show them share a chunk.
 _EFFORTS = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}
 
 
@@ -66,7 +68,7 @@ class Answer:
 
 
 @contextlib.asynccontextmanager
-async def answering(service: Service, ask: Ask) -> AsyncIterator[Answer]:
+async def answering(service: Service, ask: Ask, *, stream: bool = False) -> AsyncIterator[Answer]:
     """Whatever is wrong with the request is raised before the block. Leaving the block cancels what is unfinished."""
     if (count := len(ask.prompts) * ask.n) > MOST_CHOICES:
         raise Error(f"The request asks for {count:,} replies, and the limit for prompts times `n` is {MOST_CHOICES}.")
@@ -75,6 +77,8 @@ async def answering(service: Service, ask: Ask) -> AsyncIterator[Answer]:
         resident = await stack.enter_async_context(service.use(model, LLM, ask.keep_alive))
         loading, llm = time.perf_counter() - started, resident.loaded
         requests = await run_in_threadpool(_prepared, llm, model, ask)
+        for request in requests:
+            request.pace(STREAM_PACE if stream else math.inf)
         ids = [request.prompt_ids for request in requests]
         echoes = await run_in_threadpool(lambda: [_echo(llm, each) for each in ask.prompts]) if ask.echo else []
         answer = Answer(ask.model or model.name, ids, echoes, loading)

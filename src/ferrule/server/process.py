@@ -49,6 +49,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         for model in self.service.named[: self.service.settings.max_loaded]:
+            if self.should_exit:
+                return
             kind: Any = Codec if is_codec(model) else LLM
             async with self.service.use(model, kind):
                 pass

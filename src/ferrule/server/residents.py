@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -56,6 +58,8 @@ class Residents:
         self.in_memory: list[Resident[Any]] = []
         self._one_at_a_time, self._changed = asyncio.Lock(), asyncio.Event()
         self._closing: set[asyncio.Future[None]] = set()
+        # The allocator keeps freed memory for each thread apart, so models that all load on one reuse the same.
+        self._loader = ThreadPoolExecutor(1, "loader")
         metrics.loaded.set_function(lambda: len(self.in_memory))
 
     @contextlib.asynccontextmanager
@@ -90,7 +94,7 @@ class Residents:
                 if not resident.users:
                     return self._retire(resident)
                 started = time.perf_counter()
-                resident.loaded = await anyio.to_thread.run_sync(self._opened, resident.model, kind)
+                resident.loaded = await asyncio.wrap_future(self._loader.submit(self._opened, resident.model, kind))
                 self.in_memory.append(resident)
         except Exception:
             self._retire(resident)
@@ -138,7 +142,7 @@ class Residents:
             return
         if resident not in self._open.values():
             self.in_memory.remove(resident)
-            self._closing.add(closing := asyncio.ensure_future(asyncio.to_thread(resident.loaded.close)))
+            self._closing.add(closing := asyncio.wrap_future(self._loader.submit(_close, [resident.loaded])))
             closing.add_done_callback(self._closing.remove)
             del resident.loaded
             _log.info("Unloaded %s.", resident.model.name)
@@ -146,6 +150,11 @@ class Residents:
             self._retire(resident)
         elif resident.keep_alive < math.inf:
             resident.timer = asyncio.get_running_loop().call_later(resident.keep_alive, self._retire, resident)
+
+
+def _close(held: list[LLM | Codec]) -> None:
+    held.pop().close()
+    gc.collect()  # a graph and a tokenizer are large, and would wait long for a collection
 
 
 def _weights(model: Model) -> Hashable:

@@ -39,7 +39,7 @@ async def count_message_tokens(body: Counting, service: Served) -> Response:
 
 
 async def _chunks(service: Service, body: MessageRequest) -> Chunks:
-    async with answering(service, body.ask()) as answer:
+    async with answering(service, body.ask(), stream=True) as answer:
         yield event({"type": "message_start", "message": _opening(answer)})
         blocks = Blocks()
         async for _, piece in answer:

@@ -71,7 +71,7 @@ async def _answer(service: Service, body: Generating, ask: Ask, wording: Wording
         return words | _figures(answer, whole, started) if whole else words
 
     async def chunks() -> Chunks:
-        async with answering(service, ask) as answer:
+        async with answering(service, ask, stream=True) as answer:
             yield b""
             pieces = []
             async for _, piece in answer:

@@ -77,7 +77,7 @@ async def chat_completion(body: ChatCompletion, service: Served) -> Response:
 
 
 async def _chunks(service: Service, body: ChatCompletion) -> Chunks:
-    async with answering(service, body.ask()) as answer:
+    async with answering(service, body.ask(), stream=True) as answer:
         head, usages = heading(answer, "chatcmpl", "chat.completion.chunk"), dict[int, Usage]()
         opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         yield b"".join(event(head | {"choices": [{"index": index} | opening]}) for index in range(body.n))

@@ -89,7 +89,7 @@ async def completion(body: Completion, service: Served) -> Response:
 
 
 async def _chunks(service: Service, body: Completion) -> Chunks:
-    async with answering(service, body.ask()) as answer:
+    async with answering(service, body.ask(), stream=True) as answer:
         head, usages = heading(answer, "cmpl", "text_completion"), dict[int, Usage]()
         choices = [_Choice(body, answer, index) for index in range(len(answer.prompt_ids))]
 
