@@ -214,6 +214,7 @@ def test_tokens_and_bos(files, tmp_path, llm):
     changes = "--set", "tokenizer.ggml.add_bos_token=true", "--set", f"tokenizer.ggml.bos_token_id={marker}"
     invoke("edit", files / "small.gguf", tmp_path / "opened.gguf", *changes)
     with running(tmp_path / "opened.gguf") as started:
+        assert started.http.get("/tokenizer_info").json()["bos_token"] == "<|endoftext|>"
         assert started.post("/tokenize", content="a")["tokens"] == [letter]
         for text in ("a", "<|endoftext|>a"):
             assert started.post("/tokenize", prompt=text, add_special_tokens=True)["tokens"] == [marker, letter]
