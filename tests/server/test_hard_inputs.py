@@ -200,6 +200,7 @@ def test_limits_on_choices_and_depth(server):
         schema = {"items": schema}
     assert "deep" in server.refusal("/api/chat", model="small", messages=HELLO, format=schema)
     assert server.http.post("/api/chat", content=b"[" * 100_000).status_code == 400
+    assert "brackets" in server.refusal("/api/chat", 413, messages=[{}] * 300_000)
 
 
 def test_a_template_that_never_ends_is_stopped(files, tmp_path):

@@ -86,6 +86,24 @@ def test_thinking_and_a_call_and_their_way_back(parts, script):
         parts("chat", messages=HELLO, think=True)
 
 
+def test_what_open_webui_and_continue_send(server, llm, script):
+    fields = {"model": "small", "stream": False, "options": {"temperature": 0, "mirostat": 0, "use_mmap": True}}
+    answer = server.post("/api/chat", messages=HELLO, system="Arr.", num_predict=6, metadata={"chat_id": "c"}, **fields)
+    assert answer["message"]["content"] == llm.chat(PIRATE, max_tokens=6).text
+    prompts, thought = script("OK"), [{"role": "thinking", "content": "Hm."}, {"role": "assistant", "content": "Well"}]
+    server.post("/api/chat", messages=[*HELLO, *thought], **fields | {"model": "thinker"})
+    assert prompts[0].endswith("<think>\nHm.\n</think>\n\nWell")
+
+
+def test_a_call_that_is_malformed_is_an_error_and_one_that_is_cut_off_is_left_out(parts, script):
+    script(BUSY.replace('"Oslo"', "Oslo"))
+    fields = {"messages": HELLO, "tools": [tool("weather", {})]}
+    with pytest.raises(ollama.ResponseError, match="not a JSON object"):
+        parts("chat", "thinker", **fields)
+    answer = parts("chat", "thinker", **fields, options={"num_predict": BUSY.index('"Oslo')})
+    assert answer[-1].done_reason == "length" and not any(part.message.tool_calls for part in answer)
+
+
 def test_format_and_logprobs(parts, script):
     assert json.loads(text(parts("chat", messages=HELLO, format={"enum": [1, 2]}))) in (1, 2)
     script("{}")

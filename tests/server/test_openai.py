@@ -95,6 +95,13 @@ def test_logit_bias_and_logprobs(chat, llm):
     assert [each.logprob for each in first.top_logprobs] == pytest.approx(np.sort(expected)[:-3:-1], abs=1e-5)
 
 
+def test_a_bias_of_false_bans_a_token_and_one_of_zero_does_not(server, script, llm):
+    script("z")
+    for amount, allowed in ((0, True), (False, False)):
+        fields = {"prompt": "a", "max_tokens": 1, "logit_bias": [[llm.tokenize("z")[0], amount]]}
+        assert (server.post("/v1/completions", model="small", **fields)["choices"][0]["text"] == "z") == allowed
+
+
 def test_reasoning_and_calls_and_their_way_back(chat, script):
     prompts = script(BUSY)
     choice = chat("thinker", tools=[WEATHER]).choices[0]

@@ -5,17 +5,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ferrule.base.errors import Error
 from ferrule.runtime.replies import Logprob
 from ferrule.server.settings import MOST_ALTERNATIVES
 from ferrule.server.shapes import Many, Object, Shape, text_or
+from ferrule.text.messages import parsed_object
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 ANY_OBJECT = {"type": "object"}
+CACHING = {"cache_control", "copilot_cache_control", "prompt_cache_breakpoint"}  # every prefix is cached anyway
 
 
 class TextPart(Shape):
-    HARMLESS = {"cache_control", "prompt_cache_breakpoint", "annotations", "citations", "logprobs", "parsed", "id"}
+    HARMLESS = {*CACHING, "annotations", "citations", "logprobs", "parsed", "id"}
     HARMLESS |= {"index", "parsed_output"}
 
     type: Literal["text", "input_text", "output_text", "summary_text", "reasoning_text"] = "text"
@@ -41,7 +44,7 @@ class Function(Shape):
 
 
 class Tool(Shape):
-    HARMLESS = {"cache_control"}
+    HARMLESS = CACHING
 
     type: Literal["function"] = "function"
     function: Function
@@ -50,6 +53,13 @@ class Tool(Shape):
 def tool_call(call_id: str, name: str, arguments: str | Object) -> Object:
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return {"type": "function", "function": {"name": name, "arguments": text}} | ({"id": call_id} if call_id else {})
+
+
+def arguments_of(name: str, text: str, finish_reason: str | None) -> Object | None:
+    """For the APIs that give a call's arguments as an object. None if the token limit cut them off."""
+    if (arguments := parsed_object(text)) is None and finish_reason != "length":
+        raise Error(f"The model called {name} with arguments that are not a JSON object: {text:.200}")
+    return arguments
 
 
 class _Called(Shape):
@@ -68,9 +78,9 @@ class _Call(Shape):
 
 
 class Message(Shape):
-    """OpenAI's and Ollama's. Clients send replies back as they got them, and have three names for the reasoning."""
+    """OpenAI's and Ollama's. Clients send replies back as they got them, and have four names for the reasoning."""
 
-    HARMLESS = {"id", "annotations", "parsed", "cache_control", "provider_specific_fields", "timestamp"}
+    HARMLESS = {*CACHING, "id", "annotations", "parsed", "provider_specific_fields", "timestamp", "cot_id"}
     NEUTRAL = {"images": ([],), "refusal": ("",), "thinking_blocks": ([],)}
 
     role: str
@@ -82,13 +92,14 @@ class Message(Shape):
     reasoning: str = ""
     reasoning_content: str = ""
     thinking: str = ""
+    cot_summary: str = ""
 
     def plain(self) -> Object:
         others: dict[str, Any] = {
             "name": self.name or self.tool_name,
             "tool_call_id": self.tool_call_id,
             "tool_calls": [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],
-            "reasoning": self.reasoning or self.reasoning_content or self.thinking,
+            "reasoning": self.reasoning or self.reasoning_content or self.thinking or self.cot_summary,
         }
         content = "".join(part.text for part in self.content)
         return {"role": self.role.lower(), "content": content} | {key: value for key, value in others.items() if value}

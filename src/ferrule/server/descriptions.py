@@ -71,7 +71,8 @@ def particulars(model: Model, context: int | None, verbose: bool) -> Object:
         tensors = [
             {"name": each.name, "type": each.type_name, "shape": each.shape[::-1]} for each in file.tensors.values()
         ]
-        template = model.preset.template or str(file.metadata.get(TEMPLATE_KEY, ""))
+        # The one that runs. From `.Suffix` in a Go template, Continue would take it that it can send a `suffix`.
+        template = str(model.preset.over(file.metadata).get(TEMPLATE_KEY, ""))
         return {"model_info": info, "tensors": tensors, "template": template, "capabilities": _able(model, file)}
 
 

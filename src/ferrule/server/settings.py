@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ferrule.base.errors import Error
 
 MOST_BODY_BYTES = 32 << 20
+MOST_BRACKETS = 1 << 18  # in a body, as a bound on its objects and lists
 MOST_CHOICES = 128  # prompts times `n`
 MOST_TEXTS = 2048  # to embed or rerank
 MOST_ALTERNATIVES = 20  # that come with a token's log-probability

@@ -1,5 +1,6 @@
 """The base of every request's shape. A field is honoured, known to be harmless, or refused by name."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -9,7 +10,7 @@ from pydantic_core import from_json
 
 from ferrule.base.errors import Error
 from ferrule.server.errors import Refusal
-from ferrule.server.settings import duration
+from ferrule.server.settings import MOST_BRACKETS, duration
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # or each of a million wrong items would get its own error
@@ -30,7 +31,7 @@ class Shape(BaseModel):
     def _sorted_out(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        known, kept = {field.alias or name for name, field in cls.model_fields.items()}, {}
+        known, kept = _names(cls), {}
         for name, value in given.items():
             if value is None or name in cls.HARMLESS or value in cls.NEUTRAL.get(name, ()):
                 continue
@@ -43,6 +44,11 @@ class Shape(BaseModel):
     def given(self, *names: str) -> Object:
         """Those of these fields that the request has."""
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+
+@functools.cache
+def _names(shape: type[Shape]) -> set[str]:
+    return {field.alias or name for name, field in shape.model_fields.items()}
 
 
 def text_or(whole: Any, wrap: Callable[[str], object]) -> BeforeValidator:
@@ -64,6 +70,8 @@ _UNION_MEMBER = re.compile(r"str|int|float|bool|.*\[.*")
 
 
 def parse(shape: type[S], body: bytes) -> S:
+    if body.count(b"{") + body.count(b"[") > MOST_BRACKETS:  # each costs far more memory than it has bytes
+        raise Refusal(413, f"The request has more than {MOST_BRACKETS:,} opening brackets, which is the limit.")
     try:
         data = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:

@@ -9,10 +9,10 @@ from ferrule.runtime.replies import Piece
 from ferrule.server.answers import Answer, answering, count_tokens
 from ferrule.server.anthropic.request import SIGNATURE, Counting, MessageRequest
 from ferrule.server.blocks import Block, Blocks
+from ferrule.server.conversations import arguments_of
 from ferrule.server.service import Served, Service
 from ferrule.server.shapes import Object
 from ferrule.server.transport import Chunks, Events, Json, event, new_router
-from ferrule.text.messages import parsed_object
 
 router = new_router()
 _DELTAS = {
@@ -29,7 +29,8 @@ async def create_message(body: MessageRequest, service: Served) -> Response:
     async with answering(service, body.ask()) as answer:
         pieces = [piece async for _, piece in answer]
     blocks, last = Blocks(), pieces[-1]
-    content = [_content(body, block) for piece in pieces for change, block in blocks.feed(piece) if change == "close"]
+    closed = [block for piece in pieces for change, block in blocks.feed(piece) if change == "close"]
+    content = [_content(body, block, last.finish_reason) for block in closed]
     return Json(_opening(answer) | {"content": content, "usage": _usage(last)} | _stop(body, last))
 
 
@@ -70,11 +71,13 @@ def _opening(answer: Answer) -> Object:
     return head | {"stop_reason": None, "stop_sequence": None, "usage": usage}
 
 
-def _content(body: MessageRequest, block: Block) -> Object:
+def _content(body: MessageRequest, block: Block, finish_reason: str | None = "length") -> Object:
+    """By default, the block may be unfinished."""
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": parsed_object(block.text) or {}}
+        arguments = arguments_of(block.name, block.text, finish_reason) or {}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
     shown, hidden = ("", block.text) if body.thinking.display == "omitted" else (block.text, "")
     return {"type": "thinking", "thinking": shown, "signature": SIGNATURE + base64.b64encode(hidden.encode()).decode()}
 

@@ -9,10 +9,9 @@ from fastapi import Response
 from starlette.concurrency import run_in_threadpool
 
 from ferrule.api.llm import LLM
-from ferrule.base.errors import Error
 from ferrule.runtime.replies import Piece, Reply
 from ferrule.server.answers import Answer, Ask, answering
-from ferrule.server.conversations import logprob_entry
+from ferrule.server.conversations import arguments_of, logprob_entry
 from ferrule.server.descriptions import has_template
 from ferrule.server.ollama.requests import Chat, Generate, Generating, Loading, packed
 from ferrule.server.service import Served, Service
@@ -103,10 +102,8 @@ def _calls(reply: Reply) -> Object:
     """Arguments are objects here, so a call that the token limit cut off cannot be given."""
     calls = []
     for index, call in enumerate(reply.tool_calls):
-        if (arguments := call.parsed) is not None:
+        if (arguments := arguments_of(call.name, call.arguments, reply.finish_reason)) is not None:
             calls.append({"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}})
-        elif reply.finish_reason != "length":
-            raise Error(f"The model called {call.name} with arguments that are not JSON: {call.arguments:.200}")
     return {"tool_calls": calls} if calls else {}
 
 
@@ -121,11 +118,15 @@ def _figures(answer: Answer, reply: Reply, started: float) -> Object:
 
 
 class Embed(Loading):
+    HARMLESS = {*Loading.HARMLESS, "prompt"}  # Open WebUI sends the text under both calls' names
+
     input: Inputs = []
     dimensions: int = 0
 
 
 class OneEmbedding(Loading):
+    HARMLESS = {*Loading.HARMLESS, "input"}
+
     prompt: str = ""
 
 

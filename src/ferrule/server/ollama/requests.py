@@ -16,6 +16,8 @@ _SAMPLERS_LACKED = {"mirostat": 0, "tfs_z": 1}  # a stored model may still name 
 
 
 class Loading(Shape):
+    HARMLESS = {"metadata"}
+
     model: str = ""
     options: Object = {}
     keep_alive: Duration | None = None
@@ -32,6 +34,7 @@ class Generating(Loading):
     NEUTRAL = {"shift": (False,), "_debug_render_only": (False,), "images": ([],)}
 
     stream: bool = True
+    system: str = ""
     format: Literal["", "json"] | Object = ""
     think: bool | Effort | None = None
     logprobs: bool = False
@@ -51,9 +54,18 @@ class Chat(Generating):
     messages: Many[Message] = []
     tools: Many[Tool] = []
     tool_choice: str | None = None
+    num_predict: int | None = None  # Open WebUI's place for it
+
+    def chosen(self) -> Object:
+        return as_options(self.given("num_predict")) | super().chosen()
 
     def ask(self) -> Ask:
-        messages, tools = [each.plain() for each in self.messages], [each.function.as_tool() for each in self.tools]
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        for message in map(Message.plain, self.messages):
+            if messages and messages[-1]["role"] == "thinking" and message["role"] == "assistant":  # from Continue
+                message["reasoning"] = messages.pop()["content"]
+            messages.append(message)
+        tools = [each.function.as_tool() for each in self.tools]
         continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return self._ask(messages, tools=tools or None, tool_choice=self.tool_choice, continue_final_message=continues)
 
@@ -62,7 +74,6 @@ class Generate(Generating):
     NEUTRAL = {**Generating.NEUTRAL, "suffix": ("",), "template": ("",)}
 
     prompt: str = ""
-    system: str = ""
     raw: bool = False
     context: Many[int] = []
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ferrule.base.errors import Error
 from ferrule.runtime.replies import Usage
@@ -18,6 +18,10 @@ DEFAULTS = {"temperature": 1}
 DONE = b"data: [DONE]\n\n"
 BOOKKEEPING = {"user", "safety_identifier", "service_tier", "client_metadata"}
 BOOKKEEPING |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+
+
+# llama-server bans a token with `false`, which must not be taken for 0.
+_Bias = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(lambda by: -math.inf if by is False else by)]
 
 
 class _Schema(Shape):
@@ -73,7 +77,7 @@ class Generating(Shape):
     repeat_penalty: float = 1
     repetition_penalty: float = 1
     repeat_last_n: int = 64
-    logit_bias: dict[int, Literal[False] | float] | Many[tuple[int, Literal[False] | float]] = {}
+    logit_bias: dict[int, _Bias] | Many[tuple[int, _Bias]] = {}
     seed: int | None = None
     stop: Texts = []
     ignore_eos: bool = False
@@ -96,8 +100,7 @@ class Generating(Shape):
             options = {"repeat_penalty": self.repetition_penalty, "repeat_last_n": -1} | options
         if stops := [text for text in self.stop if text]:
             options["stop"] = stops
-        if bias := dict(self.logit_bias):
-            options["logit_bias"] = {token: -math.inf if by is False else by for token, by in bias.items()}
+        options["logit_bias"] = dict(self.logit_bias) or None
         if self.response_format and self.json_schema is not None:
             raise Error("Give either `response_format` or `json_schema`.")
         options |= self.response_format.options() if self.response_format else {"schema": self.json_schema}
