@@ -97,7 +97,7 @@ with contextlib.ExitStack() as stack:
         "Served": lambda: chat(ours, LIST_PEOPLE, ignore_eos=True),
         "Served, with a schema": lambda: chat(ours, LIST_PEOPLE, response_format=PEOPLE),
     }
-    for _ in range(args.rounds + 3):  # the first warms up
+    for _ in range(3 * args.rounds + 1):  # the first warms up
         for name, work in works.items():
             alone[name].append(rate(work))
 

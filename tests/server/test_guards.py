@@ -147,3 +147,12 @@ def test_sigterm_drains(files):
             child.send_signal(signal.SIGTERM)
             assert reply.read().endswith(b'"finish_reason":"length"}]}\n\ndata: [DONE]\n\n')
         assert child.wait(60) == 0
+
+
+def test_draining_has_a_limit_and_ends_quietly(files, gate, monkeypatch, caplog):
+    monkeypatch.setattr(process, "DRAIN_SECONDS", 0)
+    with running(files / "small.gguf") as server, server.begin("/v1/completions", prompt="a") as connection:
+        until(lambda: gate.arrivals)
+        server.server.should_exit = True
+        assert connection.recv(99) == b""
+    assert not any(record.exc_info for record in caplog.records)

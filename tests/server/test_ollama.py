@@ -92,7 +92,7 @@ def test_what_open_webui_and_continue_send(server, llm, script):
     assert answer["message"]["content"] == llm.chat(PIRATE, max_tokens=6).text
     prompts, thought = script("OK"), [{"role": "thinking", "content": "Hm."}, {"role": "assistant", "content": "Well"}]
     server.post("/api/chat", messages=[*HELLO, *thought], **fields | {"model": "thinker"})
-    assert prompts[0].endswith("<think>\nHm.\n</think>\n\nWell")
+    assert "".join(prompts[0].split()).endswith("assistant<think>Hm.</think>Well")
 
 
 def test_a_call_that_is_malformed_is_an_error_and_one_that_is_cut_off_is_left_out(parts, script):

@@ -76,7 +76,7 @@ async def answering(service: Service, ask: Ask, *, stream: bool = False) -> Asyn
     async with contextlib.AsyncExitStack() as stack:
         resident = await stack.enter_async_context(service.use(model, LLM, ask.keep_alive))
         loading, llm = time.perf_counter() - started, resident.loaded
-        requests = await run_in_threadpool(_prepared, llm, model, ask)
+        requests = await service.tokenizing(_prepared, llm, model, ask)
         for request in requests:
             request.pace(STREAM_PACE if stream else math.inf)
         ids = [request.prompt_ids for request in requests]
@@ -102,7 +102,7 @@ async def count_tokens(service: Service, ask: Ask) -> int:
         return len(llm.prompt_ids(prompts[0], **shaping))
 
     async with service.use(model := await service.find(ask.model), LLM) as resident:
-        return await run_in_threadpool(count, resident.loaded)
+        return await service.tokenizing(count, resident.loaded)
 
 
 def _with_preset(llm: LLM, model: Model, ask: Ask) -> tuple[list[Prompt], dict[str, Any]]:

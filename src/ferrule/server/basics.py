@@ -48,13 +48,13 @@ class Detokenize(Shape):
 
 @router.post("/tokenize")
 async def tokenize(body: Tokenize, service: Served) -> Response:
-    def answer(llm: LLM) -> object:
+    def answer(llm: LLM) -> Json:
         opened = body.add_special or body.add_special_tokens
         tokens = llm.tokenize(body.content or body.prompt, bos=opened, controls=body.parse_special)
-        return {"tokens": tokens, "count": len(tokens)}
+        return Json({"tokens": tokens, "count": len(tokens)})
 
     async with service.use(await service.find(body.model), LLM) as resident:
-        return await Json.built(lambda: answer(resident.loaded))
+        return await service.tokenizing(answer, resident.loaded)
 
 
 @router.post("/detokenize")

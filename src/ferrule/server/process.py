@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import time
 from typing import Any
 
 import uvicorn
@@ -43,7 +44,6 @@ class Server(uvicorn.Server):
             ws_max_size=MOST_BODY_BYTES,
             ws_per_message_deflate=False,
             timeout_keep_alive=120,  # longer than clients keep a connection, or one could close as it is reused
-            timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         super().__init__(config)
 
@@ -59,7 +59,12 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         _log.info("Stopping once the requests under way have ended. Ctrl-C stops at once.")
-        await super().shutdown()
+        draining, deadline = asyncio.create_task(super().shutdown()), time.monotonic() + DRAIN_SECONDS
+        while not (draining.done() or self.force_exit or time.monotonic() > deadline):
+            await asyncio.wait([draining], timeout=0.1)
+        for connection in list(self.server_state.connections):  # their requests end as if the clients had left
+            connection.transport.abort()
+        await asyncio.wait([draining, *self.server_state.tasks], timeout=5)
 
 
 def serve(settings: Settings) -> None:

@@ -3,9 +3,9 @@
 import contextlib
 import math
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 from fastapi import Depends
@@ -16,7 +16,7 @@ from ferrule.base.errors import Error
 from ferrule.gguf.layout import SHARD_NAME
 from ferrule.server.errors import Refusal
 from ferrule.server.metrics import Metrics
-from ferrule.server.residents import Loaded, Resident, Residents
+from ferrule.server.residents import Loaded, Resident, Residents, Result
 from ferrule.server.response_store import ResponseStore
 from ferrule.server.settings import MOST_STORED_BYTES, Settings
 from ferrule.store import catalog, names
@@ -34,6 +34,7 @@ class Service:
         self.residents = Residents(settings, self.metrics)
         self.responses = ResponseStore(MOST_STORED_BYTES)
         self.store_turns = anyio.CapacityLimiter(4)  # downloads, uploads and conversions, which hold a thread for long
+        self._tokenizing = anyio.CapacityLimiter(4)  # it takes a hundred times a text's size in memory
         self.named = [_titled(locate(model)) for model in settings.models]
         if settings.aliases and not self.named:
             raise Error("--alias gives another name to the first MODEL, so name one.")
@@ -61,6 +62,9 @@ class Service:
         except catalog.NotFound as error:
             served = ", ".join(model.name for model in self._own.values())
             raise catalog.NotFound(f"{error} This server was started with: {served}." if served else error) from None
+
+    async def tokenizing(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        return await anyio.to_thread.run_sync(work, *arguments, limiter=self._tokenizing)
 
     @contextlib.asynccontextmanager
     async def use(

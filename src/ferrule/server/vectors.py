@@ -5,7 +5,6 @@ from typing import Annotated, NamedTuple
 
 import anyio
 from pydantic import Field
-from starlette.concurrency import run_in_threadpool
 
 from ferrule.api.llm import LLM
 from ferrule.api.texts import Floats, Scores, unit_rows
@@ -26,7 +25,7 @@ class Scored(NamedTuple):
 
 async def scored(service: Service, name: str, prepare: Callable[[LLM], Scores], keep_alive: float | None) -> Scored:
     async with service.use(model := await service.find(name), LLM, keep_alive) as resident:
-        scores = await run_in_threadpool(prepare, resident.loaded)
+        scores = await service.tokenizing(prepare, resident.loaded)
         try:
             values = await anyio.to_thread.run_sync(scores.run, limiter=resident.turns, abandon_on_cancel=True)
         finally:
