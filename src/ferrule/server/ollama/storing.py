@@ -93,7 +93,9 @@ async def copy(body: Copy, service: Served) -> Response:
 async def delete(body: Naming, service: Served) -> Response:
     _check_not_own(service, body.wanted)
     with contextlib.suppress(Error):  # what cannot be opened can still be deleted
-        service.residents.unload(await service.find(body.wanted or " "))
+        model = await run_in_threadpool(catalog.find, body.wanted)
+        if any(each.model.name == model.name for each in service.residents.in_memory):  # and not under another name
+            service.residents.unload(model)
     await run_in_threadpool(catalog.delete, body.wanted)
     return Response()
 
