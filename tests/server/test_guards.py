@@ -128,6 +128,8 @@ def test_mistakes_on_the_command_line(files, server, monkeypatch):
         (["--api-key", " "], "is empty"),
         (["--keep-alive", "soon"], "not a duration"),
         (["--alias", "x"], "first MODEL"),
+        (["--draft", "x"], "first MODEL"),
+        (["--cache-type", "q4_0"], "Unknown cache type"),
         (["--device", "gpu"], "Unknown device"),
         (["--allow-origin", "localhost:3000"], "scheme"),
     ):
@@ -142,7 +144,8 @@ def test_durations():
 
 def test_sigterm_drains(files):
     request = {"messages": HELLO, "temperature": 0, "max_tokens": 1500, "ignore_eos": True, "stream": True}
-    with spawned(files / "small.gguf", "--context=2048", "--alias=gpt-4") as (child, url):
+    others = "--draft", files / "small.gguf", "--cache-type=q8_0"
+    with spawned(files / "small.gguf", "--context=2048", "--alias=gpt-4", *others) as (child, url):
         with httpx.stream("POST", f"{url}/v1/chat/completions", json=request | {"model": "gpt-4"}, timeout=60) as reply:
             child.send_signal(signal.SIGTERM)
             assert reply.read().endswith(b'"finish_reason":"length"}]}\n\ndata: [DONE]\n\n')

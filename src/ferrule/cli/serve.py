@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ferrule.base.errors import Error, whole_number
-from ferrule.cli.arguments import Context, Device, Threads
+from ferrule.cli.arguments import CacheType, Context, Device, Threads
 
 _Names = list[str] | None
 
@@ -34,8 +34,13 @@ def serve(
     device: Device = "auto",
     threads: Threads = None,
     context: Context = None,
+    cache_type: CacheType = None,
+    draft: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A smaller model that guesses ahead for the first MODEL.")
+    ] = None,
 ) -> None:
     """Serve the OpenAI, Ollama and Anthropic APIs, and a chat page."""
+    from ferrule.api.loading import CACHE_TYPES, chosen
     from ferrule.models.assembly import LONGEST_CONTEXT
     from ferrule.server import process
     from ferrule.server.settings import Settings, duration
@@ -60,6 +65,8 @@ def serve(
         device=device,
         threads=threads,
         context=None if context is None else whole_number("--context", context, 1, LONGEST_CONTEXT),
+        cache_type=chosen("cache type", cache_type, CACHE_TYPES),
+        draft=draft,
         verbose=verbose,
     )
     process.serve(settings)

@@ -38,6 +38,10 @@ class Service:
         self.named = [_titled(locate(model)) for model in settings.models]
         if settings.aliases and not self.named:
             raise Error("--alias gives another name to the first MODEL, so name one.")
+        if settings.draft is not None:
+            if not self.named:
+                raise Error("--draft guesses ahead for the first MODEL, so name one.")
+            self.residents.drafts[self.named[0].path] = locate(settings.draft)
         self._own: dict[str, Model] = {}
         for model in self.named + [replace(self.named[0], name=alias) for alias in settings.aliases]:
             if (other := self._own.setdefault(names.key(model.name), model)).files != model.files:

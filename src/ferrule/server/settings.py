@@ -42,6 +42,8 @@ class Settings:
     device: str = "auto"
     threads: int | None = None
     context: int | None = None
+    cache_type: str | None = None
+    draft: str | None = None  # for the first model
     verbose: bool = False
 
 
