@@ -55,6 +55,11 @@ def test_norm_of_activations_as_large_as_real_ones(centred):
     check_against_reference(emulator(), y, one_run(9), x=x)
 
 
+def test_norm_of_each_head():
+    y = build.norm(build.floats("x", 6, 16), build.parameter(vector(16), 16), 1e-6)
+    check_against_reference(emulator(), y, one_run(9), x=normal(9, 6, 16))
+
+
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q4_0", "Q8_0", "Q4_1", "Q4_K"])
 def test_products_of_rank_four(kind):
     y = build.matmul(build.floats("x", 2, 3, 256), matrix(kind, 37, 256), round_activations=True)

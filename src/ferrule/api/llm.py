@@ -11,7 +11,18 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrule.api.loading import CACHE_TYPES, CHUNK, POOLINGS, chosen, demand_of, load_draft, open_model, place_model
+from ferrule.api.loading import (
+    CACHE_TYPES,
+    CHUNK,
+    POOLINGS,
+    chosen,
+    demand_of,
+    devices_for,
+    fitting_context,
+    load_draft,
+    open_model,
+    place_model,
+)
 from ferrule.api.prompter import Prompter
 from ferrule.api.prompts import Ids, Prompt, checked_ids, fitting, is_chat
 from ferrule.api.request import Request
@@ -75,9 +86,10 @@ class LLM:
             guesser, promised = (
                 (None, {}) if draft is None else load_draft(locate(draft).path, opened, backends, demand, cache_type)
             )
-            placement = place_model(opened, device, backends, demand, promised)
+            placement = place_model(opened, device, devices_for(opened, device, backends), demand, promised)
+            self.context = fitting_context(placement, settings.context, asked_for=context is not None)
             self._engine = Engine(placement, chunk, guesser)
-        self.device, self.context, self._result_width = placement.device, settings.context, graph.result.size
+        self.device, self._result_width = placement.device, graph.result.size
         self.vocabulary_size = self._tokenizer.size
         self._prompter = Prompter(self.metadata, self._tokenizer, self.context, self.preset)
         if self.context > trained:

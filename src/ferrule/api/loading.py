@@ -32,6 +32,7 @@ POOLINGS = {"mean": Pooling.MEAN, "cls": Pooling.CLS, "last": Pooling.LAST}
 CHUNK = 512
 _USEFUL_TOKENS = 8192  # of cache that devices keep room for, unless a context was asked for
 _TOKENS = "tokenizer.ggml.tokens"
+_PACKAGED = "qnn."  # how the keys and tensors start that `ferrule export` adds
 _DRAFT_IDLE_BYTES = 256 << 20  # each wrong guess leaves a page behind
 
 
@@ -60,6 +61,7 @@ def open_model(
     """The graph has to be compiled inside the block, while its files are open."""
     with gguf.open(path) as written:
         file = standard(written)
+        file.tensors = {name: tensor for name, tensor in file.tensors.items() if not name.startswith(_PACKAGED)}
         family_for_file(file, LanguageFamily)  # before its tokenizer could be refused instead
         tokenizer = Tokenizer(file.metadata)
         settings = model_settings(file, tokenizer.size, context)
@@ -70,6 +72,27 @@ def open_model(
 
 def demand_of(opened: Opened, chunk: int, context: int | None) -> Demand:
     return Demand(chunk, context or min(opened.settings.context, _USEFUL_TOKENS), opened.settings.context)
+
+
+def devices_for(opened: Opened, device: str, backends: Sequence[Backend]) -> Sequence[Backend]:
+    """`backends`, unless the model is a precompiled package."""
+    if not any(key.startswith(_PACKAGED) for key in opened.settings.file.metadata):
+        return backends
+    from ferrule.api.packages import devices_for_package
+
+    return devices_for_package(opened.settings.file.path, device, backends)
+
+
+def fitting_context(placement: Placement, context: int, *, asked_for: bool) -> int:
+    """A back end of fixed shapes has a `longest_context`."""
+    for backend, graph in placement.parts:
+        if graph.caches and context > (longest := getattr(backend, "longest_context", context)):
+            limit = f"On {backend.name}, this model's context is at most {longest:,} tokens."
+            if asked_for:
+                raise Error(f"{limit} Ask for no more, or use --device cpu.")
+            _log.warning(limit)
+            context = longest
+    return context
 
 
 def place_model(
@@ -99,6 +122,7 @@ def load_draft(
                 "Choose a smaller model of the same family."
             )
         placement = place(small.graph, backends, demand)
+        context = fitting_context(placement, small.settings.context, asked_for=False)
         scheduler = scheduler_for(placement, demand.rows, _DRAFT_IDLE_BYTES)
         promised = {backend: usage.working + usage.state for backend, usage in placement.usage.items()}
-        return DraftModel(scheduler, len(pairs), small.settings.context), promised
+        return DraftModel(scheduler, len(pairs), context), promised

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule import gguf
-from ferrule.api.loading import CACHE_TYPES, CHUNK, chosen, demand_of, open_model
+from ferrule.api.loading import CACHE_TYPES, CHUNK, chosen, demand_of, devices_for, open_model
 from ferrule.backends.protocol import Backend
 from ferrule.base.errors import whole_number
 from ferrule.convert.source import is_codec
@@ -27,6 +27,7 @@ def describe_plan(
         plans = codec_plans(codec_model(file)[0], backends) if is_codec(file) else {}
     if not plans:
         with open_model(stored.path, context, cache_type, adapters=stored.adapters) as opened:
+            backends = list(devices_for(opened, device, backends))
             plans = {"model": Plan(opened.graph, backends, demand_of(opened, CHUNK, context))}
             tokens = plans["model"].ledger.tokens
     require_use(device, [plan.placement() for plan in plans.values()])

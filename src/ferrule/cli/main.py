@@ -21,6 +21,7 @@ from ferrule.cli.convert import convert
 from ferrule.cli.devices import devices
 from ferrule.cli.display import printable
 from ferrule.cli.edit import edit
+from ferrule.cli.export import export
 from ferrule.cli.inspect import inspect
 from ferrule.cli.plan import plan
 from ferrule.cli.run import run
@@ -44,6 +45,7 @@ COMMANDS: list[Callable[..., None]] = [
     merge,
     devices,
     plan,
+    export,
     bench,
 ]
 

@@ -81,3 +81,12 @@ class QnnBackend:
 
     def compile(self, graph: Graph) -> QnnProgram:
         return QnnProgram(graph, self.target, self.package, self.segment_bytes)
+
+
+class AbsentNpu(QnnBackend):
+    """One that a package is compiled for. This machine's memory says nothing about that one's."""
+
+    shares_memory = False
+
+    def free_memory(self) -> int:
+        return 1 << 60

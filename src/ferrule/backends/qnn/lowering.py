@@ -70,7 +70,9 @@ class Lowered:
                 return self._product(node, x)
             case ops.Norm(epsilon, centred):
                 fused = "LayerNormalization" if centred else "RMSNormalization"
-                return graph.watched(graph.add(fused, x, *others, epsilon=float(epsilon)))
+                flat = graph.reshape(x, -1, node.shape[-1])  # with three axes, the HTP's RMSNorm is silently wrong
+                y = graph.watched(graph.add(fused, flat, *others, epsilon=float(epsilon)))
+                return graph.reshape(y, self._rows, *node.shape)
             case ops.Rope():
                 return self._rope(op, node.shape[1], x)
             case ops.Attention():
