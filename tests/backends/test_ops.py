@@ -87,7 +87,7 @@ class Attending:
         return self.program.run(batch, inputs)
 
 
-GEOMETRIES = [(9, 3, 64, 64), (2, 2, 5, 83), (7, 1, 20, 3), (4, 2, 80, 37, "Q8_0"), (50, 1, 8, 8)]
+GEOMETRIES = [(9, 3, 64, 64), (2, 2, 5, 83), (7, 1, 20, 3), (4, 2, 80, 33, "Q8_0"), (50, 1, 8, 8)]
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)

@@ -56,6 +56,8 @@ class Pointer:
         assert value.dtype == self.dtype, f"storing {value.dtype} as {self.dtype}"
         if (mask := _first_lanes(value.lanes, count)) is None:
             builder().store(value.ir, self.ir, align=1)
+        elif isinstance(count, int) and count == 1:  # LLVM would store a narrowed lane at its former width
+            self.store(value[0])
         else:
             name = f"llvm.masked.store.{self.dtype.suffix(value.lanes)}.p0"
             trace().call(name, ir.VoidType(), value.ir, self.ir, i32(1).ir, mask.ir)
