@@ -5,6 +5,7 @@ from support.families import generative
 from support.models import SMOL, random_ids, watch_steps
 
 import ferrule
+from ferrule.graph.ops import Axis
 from ferrule.runtime import draft_model
 from ferrule.runtime.draft_model import DraftModel
 from ferrule.runtime.task_queue import TaskQueue
@@ -35,6 +36,21 @@ def test_a_hybrid_drafts_for_a_hybrid(tmp_path_factory, always_guessing, monkeyp
     expected, steps = llm.generate(prompt, 80, ignore_eos=True, speculate=False), watch_steps(llm, monkeypatch)
     assert llm.generate(prompt, 80, ignore_eos=True).tokens == expected.tokens
     assert 12 < len(steps) < 75  # some guesses were right, and some were not
+
+
+def test_a_guess_that_fails_does_not_fail_later_requests(small_model, always_guessing, monkeypatch):
+    llm = ferrule.LLM(small_model, draft=small_model)
+    program = llm._engine._scheduler._draft_model._scheduler._program
+
+    def run(batch, inputs, run=program.run):
+        if batch.length(Axis.ROWS) > 100:
+            raise MemoryError
+        return run(batch, inputs)
+
+    monkeypatch.setattr(program, "run", run)
+    with pytest.raises(MemoryError):
+        llm.generate(random_ids(300), 8, ignore_eos=True)
+    assert len(llm.generate([1, 2, 3], 8, ignore_eos=True).tokens) == 8
 
 
 def test_another_vocabulary_is_refused(small_model):

@@ -56,8 +56,12 @@ class DraftModel:
             return []
         start, task = time.perf_counter(), _Guess(tokens, count, self._vocabulary)
         self._scheduler.add(task)
-        while not self._scheduler.idle:
-            self._scheduler.step()
+        try:
+            while not self._scheduler.idle:
+                self._scheduler.step()
+        except Exception as error:  # left in the queue, this guess would fail every later one
+            self._scheduler.abandon(error)
+            raise
         self._spent += time.perf_counter() - start
         self._open.append((tokens, len(tokens), task.tokens[len(tokens) :]))
         return task.tokens[len(tokens) :]
