@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 
+from ferrule.backends.protocol import CANDIDATE
 from ferrule.runtime.options import Options
 from ferrule.runtime.sampling import Sampler
 
@@ -76,3 +77,31 @@ def test_a_seed_repeats_and_no_seed_does_not():
 
     assert draws(1) == draws(1) != draws(2)
     assert draws(None) != draws(None)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 1.5, "top_k": 7, "top_p": 0.9, "min_p": 0.01},
+        {"repeat_penalty": 3, "repeat_last_n": 5, "logit_bias": {0: -100}},
+        {"temperature": 1, "top_k": 3, "presence_penalty": 2, "frequency_penalty": 0.5},
+    ],
+)
+def test_a_shortlist_gives_the_tokens_of_the_whole_row(options):
+    whole, short = (Sampler(Options(seed=1, **options), suppressed=[1]) for _ in range(2))
+    rng, history = np.random.default_rng(0), [2]
+    for _ in range(30):
+        count = short.shortlist(history, 2)
+        for _ in range(3):  # as after a draft of two
+            row = (rng.standard_normal(300) - np.arange(300) / 4).astype(np.float32)
+            listed = np.array([(each, row[each]) for each in rng.permutation(np.argsort(-row)[:count])], CANDIDATE)
+            history.append(token := whole.sample(row, before := list(history)))
+            assert count < 150 and short.sample(listed, before) == token
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 1}, {"logit_bias": {3: 1}}, {"repeat_penalty": 0.9}, {"presence_penalty": -1}]
+)
+def test_no_shortlist_where_any_token_could_be_chosen(options):
+    assert Sampler(Options(**options)).shortlist([1], 0) is None

@@ -35,6 +35,17 @@ class Program(Protocol):
         return self.results(batch, inputs)[0]
 
 
+CANDIDATE = np.dtype([("token", np.int64), ("logit", np.float32)])
+
+
+@runtime_checkable
+class ShortlistingProgram(Protocol):
+    """What a program may add, where fetching whole rows of logits is slow."""
+
+    def shortlists(self, batch: Batch, inputs: Inputs, count: int) -> NDArray[Any]:
+        """[row, count] of CANDIDATE: the greatest of each row of `run`, in any order, and NaN before all."""
+
+
 class Memory(NamedTuple):
     """In bytes, without the state, which is `Graph.piece_bytes`."""
 

@@ -65,6 +65,11 @@ class Generation(Task):
         forced, guess = self._constraint.forced[: max(room, 0)], self._constraint.allowed_start(guess)
         return guess if guess[: len(forced)] == forced else forced
 
+    def shortlist(self, drafted: int) -> int | None:
+        if self._constraint or self._alternatives is not None or self.next_output < len(self.tokens) - 1:
+            return None
+        return self._sampler.shortlist(self.tokens, drafted)
+
     def consume(self, logits: Logits, draft: list[int]) -> None:
         if not len(logits := self._score_prompt(logits)):
             return

@@ -3,7 +3,8 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from ferrule.runtime.task import Logits, check_finite
 
 _STRETCH = 256  # a running sum is slow, so it goes over the sums of stretches first
 _COLUMNS = 1024
+_LONGEST_SHORTLIST = 1024
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -28,10 +30,35 @@ class Sampler:
         bias = {**dict.fromkeys(suppressed, -np.inf), **(options.logit_bias or {})}
         self._biased, self._bias = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
 
+    def shortlist(self, history: list[int], drafted: int) -> int | None:
+        """How many of the greatest logits are sure to hold its choice, after so many more tokens too."""
+        options = self._options
+        raises = options.repeat_penalty < 1 or min(options.presence_penalty, options.frequency_penalty) < 0
+        if raises or (options.temperature > 0 and not options.top_k) or (self._bias > 0).any():
+            return None
+        count = max(options.top_k, 1) + 1 + len(set(self._adjusted(history))) + drafted
+        return count if count <= _LONGEST_SHORTLIST else None
+
     def sample(self, logits: Logits, history: list[int], constraint: Constraint | None = None) -> int:
-        """Overwrites `logits`."""
-        check_finite(logits)
-        self._adjust(logits, history)
+        """Overwrites `logits`, which are a whole row or a shortlist."""
+        if logits.dtype.names:
+            token = self._among(logits, history)
+        else:
+            check_finite(logits)
+            self._adjust(logits, history)
+            token = self._pick(logits, constraint)
+        self._counts[token] += 1
+        return token
+
+    def _among(self, listed: NDArray[Any], history: list[int]) -> int:
+        check_finite(listed["logit"])
+        tokens = np.unique(listed["token"].tolist() + self._adjusted(history))
+        logits = np.full(len(tokens), -np.inf, np.float32)
+        logits[tokens.searchsorted(listed["token"])] = listed["logit"]
+        self._adjust(logits, history, tokens.searchsorted)
+        return int(tokens[self._pick(logits, None)])
+
+    def _pick(self, logits: Logits, constraint: Constraint | None) -> int:
         token = constraint.forced[0] if constraint and constraint.forced else int(logits.argmax())
         drawn = self._options.temperature > 0 and not (constraint and constraint.forced)
         # The likeliest token of all, if it is allowed, is the likeliest of those allowed.
@@ -40,22 +67,27 @@ class Sampler:
             token = int(logits.argmax())
         if logits[token] == -np.inf:
             raise Error("logit_bias rules out every token" + (" that the grammar allows." if constraint else "."))
-        if drawn:
-            token = self._draw(logits, logits[token])
-        self._counts[token] += 1
-        return token
+        return self._draw(logits, logits[token]) if drawn else token
 
-    def _adjust(self, logits: Logits, history: list[int]) -> None:
+    def _repeated(self, history: list[int]) -> list[int]:
+        if self._options.repeat_penalty == 1 or not (last := self._options.repeat_last_n):
+            return []
+        return history if last < 0 else history[-last:]
+
+    def _adjusted(self, history: list[int]) -> list[int]:
+        counted = self._counts if self._options.presence_penalty or self._options.frequency_penalty else ()
+        return [*self._biased.tolist(), *self._repeated(history), *counted]
+
+    def _adjust(self, logits: Logits, history: list[int], places: Callable[[Any], Any] = lambda tokens: tokens) -> None:
         options = self._options
         if len(self._biased):
-            logits[self._biased] += self._bias
-        if options.repeat_penalty != 1 and options.repeat_last_n:
-            seen = history if options.repeat_last_n < 0 else history[-options.repeat_last_n :]
-            values = logits[seen]
+            logits[places(self._biased)] += self._bias
+        if repeated := self._repeated(history):
+            values = logits[seen := places(repeated)]
             logits[seen] = np.where(values > 0, values / options.repeat_penalty, values * options.repeat_penalty)
         if options.presence_penalty or options.frequency_penalty:
             counts = np.array(list(self._counts.values()), np.float32)
-            logits[list(self._counts)] -= options.presence_penalty + options.frequency_penalty * counts
+            logits[places(list(self._counts))] -= options.presence_penalty + options.frequency_penalty * counts
 
     def _draw(self, logits: Logits, greatest: np.float32) -> int:
         options, tokens = self._options, None

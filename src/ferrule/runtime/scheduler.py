@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ferrule.backends.protocol import Program
+from ferrule.backends.protocol import Program, ShortlistingProgram
 from ferrule.base.errors import Error
 from ferrule.graph.batch import Batch, Run, Snapshot
 from ferrule.layers.vocabulary import POSITIONS, TOKENS
@@ -37,6 +37,12 @@ class _Share(NamedTuple):
     run: Run
 
 
+def _shortlist(shares: list[_Share]) -> int:
+    """How many candidates serve every task, or 0."""
+    counts = [share.task.shortlist(len(share.draft)) or 0 for share in shares if share.run.outputs]
+    return max(counts, default=0) if all(counts) else 0
+
+
 class Scheduler(TaskQueue):
     """Tasks are served in the order of their arrival, and the newest give way when pages run out.
 
@@ -54,6 +60,7 @@ class Scheduler(TaskQueue):
     ) -> None:
         super().__init__(program, chunk, long_after)
         self._pages, self._slots, self._draft_model = pages, slots, draft_model
+        self._shortlists = program.shortlists if isinstance(program, ShortlistingProgram) else None
         self._running: dict[Task, History] = {}
         self._shared_chunk = min(chunk, _LEAST_SHARED_ROWS)
 
@@ -68,7 +75,11 @@ class Scheduler(TaskQueue):
             return
         start, batch = time.perf_counter(), Batch([share.run for share in shares])
         tokens = np.array([token for share in shares for token in share.known + share.draft], np.int32)
-        logits = self._program.run(batch, {TOKENS: tokens, POSITIONS: batch.positions().astype(np.int32)})
+        inputs = {TOKENS: tokens, POSITIONS: batch.positions().astype(np.int32)}
+        if self._shortlists and (count := _shortlist(shares)):
+            logits = self._shortlists(batch, inputs, count)
+        else:
+            logits = self._program.run(batch, inputs)
         for share in shares:
             self._deliver(share, logits[: share.run.outputs])
             logits = logits[share.run.outputs :]

@@ -32,6 +32,10 @@ class Task:
         """A guess at the tokens that come next, which are then run in the same step."""
         return []
 
+    def shortlist(self, drafted: int) -> int | None:
+        """So many of each row's greatest logits would do, as CANDIDATEs. None if it needs whole rows."""
+        return None
+
     def consume(self, logits: Logits, draft: list[int]) -> None:
         """Take the logits from `next_output` on, those after each token of the draft included."""
         raise NotImplementedError
