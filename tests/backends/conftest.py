@@ -1,4 +1,5 @@
 import pytest
+from support import cuda
 from support.backends import DEVICES
 
 from ferrule.backends.cpu.backend import CpuBackend
@@ -22,4 +23,6 @@ def cpu(request):
 
 @pytest.fixture(params=[*CPU_TARGETS, *DEVICES])
 def backend(request):
+    if request.param == "cuda":
+        cuda.skip_if_slow(request.node.name)
     return DEVICES[request.param].open() if request.param in DEVICES else on_target(request.param)

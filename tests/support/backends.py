@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
+from support import cuda
 from support.qnn import emulator
 
 import ferrule
@@ -16,7 +17,7 @@ class Device(NamedTuple):
 
 
 # By the name of the back end, up to any colon. The CPU is not here: it is held to each test's own tolerance.
-DEVICES = {}
+DEVICES = {"cuda": Device(cuda.open_cuda, cuda.tolerance)}
 # F16 rounds by up to 5e-4, and a row passes through a few ops. Attention's exponent magnifies its scores' rounding.
 DEVICES["qnn"] = Device(emulator, lambda graph: 1e-2 if graph.caches else 3e-3)
 

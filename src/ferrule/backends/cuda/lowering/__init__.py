@@ -1,0 +1,1 @@
+"""From a graph and the sizes of a batch to steps."""
