@@ -63,7 +63,7 @@ def first_layers(kind, count=3):
 
 
 def logits():
-    assert compare("SmolLM2-135M F16", f"{SMOL}:F16").device == "qnn:htp"
+    assert compare("SmolLM2-135M F16", f"{SMOL}:F16", tokens=args.tokens).device == "qnn:htp"
 
 
 def greedy():
@@ -110,7 +110,7 @@ def mimi():
 
 
 def chips():
-    model = first_layers("Q4_0", 1)
+    model = args.exported or first_layers("Q4_0", 1)
     for name in args.chips:
         package = export(model, path := folder / f"{name}.gguf", name, 256)
         before = compilations.count
@@ -122,7 +122,9 @@ CHECKS = {check.__name__: check for check in (logits, greedy, quantized, split, 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("checks", nargs="*", help=f"by default all: {', '.join(CHECKS)}")
 parser.add_argument("--threads", type=int)
+parser.add_argument("--tokens", type=int, default=64, help="for logits")
 parser.add_argument("--chips", nargs="+", default=[name for name, chip in CHIPS.items() if not chip.fault])
+parser.add_argument("--exported", help="the model for chips, in place of one layer of SmolLM2")
 parser.add_argument("--audio", type=Path, help="for Mimi, in place of a synthetic voice")
 parser.add_argument("--seconds", type=float, default=2.4, help="of audio")
 args = parser.parse_args()

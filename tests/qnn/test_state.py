@@ -11,11 +11,13 @@ from support.qnn import emulator
 import ferrule
 from ferrule.backends.qnn import shapes
 from ferrule.backends.qnn.caches import Lane
+from ferrule.backends.qnn.target import Target
 from ferrule.backends.reference.backend import ReferenceBackend
 from ferrule.graph import build
 from ferrule.graph.batch import Batch, Run, Snapshot
 from ferrule.graph.nodes import Graph
 from ferrule.graph.ops import Rope, Store, Window
+from ferrule.layers.activations import silu
 
 
 class Pair:
@@ -125,3 +127,17 @@ def test_an_error_leaves_the_state_as_it_was():
     with pytest.raises(ferrule.Error, match="a score"):
         pair.programs[0].run(one_run(10), dict.fromkeys("qkv", np.full((10, 1, 16), 100, "f4")))
     pair.step(Run(10, 2, [0], 0))
+
+
+@pytest.mark.parametrize("kind", ["gpu", "cpu"])
+def test_the_f32_graphs_of_the_other_devices_are_right_on_onnx_runtimes_own_cpu(kind, monkeypatch):
+    """Their libraries cannot run here, so this shows nothing about QNN itself."""
+    backend = dataclasses.replace(emulator(), target=Target(kind))
+    from ferrule.backends.qnn import provider
+
+    monkeypatch.setattr(provider, "_opened", lambda graph, model: provider.ort.InferenceSession(model))
+    x = build.view(build.matmul(build.floats("x", 32), matrix("Q4_0", 16, 32), round_activations=False), 1, 16)
+    y = build.norm(build.add(attending(), x), build.parameter(vector(16), 16), 1e-5)
+    pair = Pair(Graph(build.elementwise(silu, y)), backend)
+    pair.step(Run(0, 70, [1, 0], 0))
+    pair.step(Run(70, 1, [1, 0], 0))
