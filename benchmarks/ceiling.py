@@ -1,5 +1,6 @@
 """How fast the threads can read memory, which bounds generation, and multiply, which bounds prompts."""
 
+import re
 import statistics
 import time
 
@@ -76,4 +77,7 @@ def bytes_a_token(file):
 
 
 def products_a_prompt_token(file):
-    return sum(tensor.size * share for tensor, share in _multiplied(file) if tensor.name.startswith("blk."))
+    """Of the last layer, only the keys and values are needed."""
+    last = file.metadata[f"{file.metadata['general.architecture']}.block_count"] - 1
+    needed = rf"blk\.(?!{last}\.)|blk\.{last}\.attn_[kv]\."
+    return sum(tensor.size * share for tensor, share in _multiplied(file) if re.match(needed, tensor.name))

@@ -12,6 +12,7 @@ import ferrule
 STORY = "Write a story about a lighthouse keeper.", {"temperature": 1, "seed": 1}
 EXPLANATION = "Explain why the sky is blue.", {}
 CODE = "Write a Python class for a binary search tree, with insert, find and delete.", {}
+LONG = f"{statistics.__doc__[:2000]}\n\n{CODE[0]}", {}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("work", type=Path, help="a folder for the model files")
@@ -22,15 +23,25 @@ small, useless = files.smol(args.work, "135M", "Q8_0"), files.all_in(args.work, 
 print_header("Guesses", "Reply", "Speed, over that without")
 for guesses, draft, replies in (
     ("Lookup", None, {"A story at temperature 1": STORY}),
-    ("135M Q8_0", small, {"A story at temperature 1": STORY, "An explanation": EXPLANATION, "Code": CODE}),
+    (
+        "135M Q8_0",
+        small,
+        {
+            "A story at temperature 1": STORY,
+            "An explanation": EXPLANATION,
+            "Code": CODE,
+            "Code, after a long prompt": LONG,
+        },
+    ),
     ("A model that is never right", useless, {"An explanation": EXPLANATION}),
 ):
     with ferrule.LLM(files.smol(args.work, "1.7B", "Q4_K_M"), draft=draft) as llm:
         for rows in range(2, 10):  # compile the kernels for each size of guess
             llm.logits([rows] * rows)
         for reply, (text, options) in replies.items():
-            messages, ratios = [{"role": "user", "content": text}], []
-            for _ in range(args.rounds):
+            ratios = []
+            for turn in range(args.rounds):  # the draft model has seen none of these
+                messages = [{"role": "user", "content": f"Task {turn + 1}. {text}"}]
                 plain, guessed = (llm.chat(messages, speculate=on, **options) for on in (False, True))
                 assert plain.tokens == guessed.tokens
                 ratios.append(plain.usage.completion_seconds / guessed.usage.completion_seconds)

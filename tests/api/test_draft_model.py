@@ -17,6 +17,7 @@ SAMPLINGS = [{}, {"temperature": 0.6, "seed": 5}]
 def always_guessing(monkeypatch):
     """So that the clock has no say."""
     monkeypatch.setattr(draft_model, "_MOST_LOSS", 0)
+    monkeypatch.setattr(draft_model, "perf_counter", lambda: 0)
 
 
 @pytest.mark.parametrize("options", SAMPLINGS, ids=str)
@@ -59,18 +60,33 @@ def test_another_vocabulary_is_refused(small_model):
 
 
 class Zeros(TaskQueue):
-    """Always guesses three zeros."""
+    """Always guesses three zeros, and has a clock of its own. A plain step of the large model takes 1."""
+
+    now = known = 0
 
     def step(self):
-        self._waiting.popleft().tokens += [0] * 3
+        if (task := self._waiting[0]).cancelled:
+            self._waiting.popleft()
+            return
+        task.cached = known = self.known
+        self.known = min(len(task.tokens), known + draft_model.READING_ROWS)
+        self.now += 0.3 + (self.known - known) / 100
+        if self.known == len(task.tokens):
+            self._waiting.popleft().tokens += [0] * 3
 
 
-@pytest.mark.parametrize(("reply", "least", "most"), [(0, 990, 1000), (1, 5, 40)])
-def test_guessing_goes_on_only_while_it_pays(reply, least, most):
-    model, tokens, guesses = DraftModel(Zeros(None, 1, 0), 2, 1 << 20), [1], 0
-    for _ in range(1000):
+@pytest.mark.parametrize(
+    ("prompt", "reply", "forgets", "least", "most"),
+    [(1, 0, False, 2, 2.3), (4000, 0, False, 1.9, 2.3), (1, 1, False, 0.97, 1), (4000, 0, True, 0.97, 1)],
+)
+def test_guessing_and_reading_go_on_only_while_they_pay(prompt, reply, forgets, least, most, monkeypatch):
+    small, tokens = Zeros(None, 1, 0), [1] * prompt
+    model = DraftModel(small, 2, 1 << 20)
+    monkeypatch.setattr(draft_model, "perf_counter", lambda: small.now)
+    for _ in range(20_000 if forgets else 1000):
+        small.known *= not forgets
         guess = model.guess(tokens, 3)
-        guesses += bool(guess)
         tokens += [reply] * (1 + len(guess) * (reply == 0))
-        model.settle(1500 if guess else 1000, 1, 1 + len(guess))
-    assert least <= guesses <= most
+        small.now += (seconds := 1.5 if guess else 1)
+        model.settle(seconds, 1, 1 + len(guess))
+    assert least <= (len(tokens) - prompt) / small.now <= most

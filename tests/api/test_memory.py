@@ -54,6 +54,9 @@ def test_other_panels_go_only_if_that_makes_room(small_model, short_of_memory, m
     with pytest.raises(ferrule.Error, match=r"more than the free memory, and the disk .* lacks 1\.1 GB"):
         ferrule.LLM(small_model)
     assert other.exists()
+    with monkeypatch.context() as patch:  # a model that only just fits needs no disk
+        patch.setattr(panels, "free_memory", lambda: 100 << 20)
+        assert np.isfinite(ferrule.LLM(small_model).logits([1])).all() and other.exists()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1 << 30))
     ferrule.LLM(small_model)
     assert not other.exists()

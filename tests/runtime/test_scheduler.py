@@ -201,6 +201,14 @@ def test_a_short_request_does_not_wait_for_a_long_prompt_which_still_gets_half_o
     assert twin.cached >= 960 and program.rows < 1100
 
 
+def test_overtaking_does_not_read_a_shared_opening_twice():
+    program, _, scheduler = setup(limit=200, chunk=100)
+    long, left, twin, part = (Extend([2] * shared + [1] * 9, 1) for shared in (4000, 0, 4000, 1500))
+    left.cancel()
+    finish(scheduler, long, left, twin, part)
+    assert part.cached >= 1500 - PAGE_TOKENS and program.rows < 4200
+
+
 def test_a_task_that_cannot_fit_fails_alone():
     program, _, scheduler = setup(limit=2, chunk=16)
     large, small = Extend([1] * 200, 1), Extend([2] * 20, 3)

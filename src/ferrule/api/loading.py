@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ferrule import gguf
 from ferrule.backends.protocol import Backend
 from ferrule.base.errors import Error, unknown_name
+from ferrule.base.files import Stamp
 from ferrule.convert.adapters import Adapter, open_adapters
 from ferrule.graph.nodes import Graph
 from ferrule.layers.pooling import Pooling
@@ -21,7 +22,7 @@ from ferrule.models.dialects import standard
 from ferrule.models.family import LanguageFamily
 from ferrule.models.registry import family_for_file
 from ferrule.runtime.devices import require_use
-from ferrule.runtime.draft_model import DraftModel
+from ferrule.runtime.draft_model import READING_ROWS, DraftModel
 from ferrule.runtime.engine import scheduler_for
 from ferrule.runtime.placement.parts import Demand, Placement, place
 from ferrule.text.tokenizer import Tokenizer
@@ -66,8 +67,9 @@ def open_model(
         tokenizer = Tokenizer(file.metadata)
         settings = model_settings(file, tokenizer.size, context)
         with open_adapters(adapters, settings) as changes:
+            sources = *written.stamps, *(Stamp.of(each, each.stat()) for each in changes.files)
             built = language_model(settings, pooling, changes, cache_type)
-            yield Opened(replace(built.graph, sources=(*written.paths, *changes.files)), built.use, settings, tokenizer)
+            yield Opened(replace(built.graph, sources=sources), built.use, settings, tokenizer)
 
 
 def demand_of(opened: Opened, chunk: int, context: int | None) -> Demand:
@@ -123,6 +125,6 @@ def load_draft(
             )
         placement = place(small.graph, backends, demand)
         context = fitting_context(placement, small.settings.context, asked_for=False)
-        scheduler = scheduler_for(placement, demand.rows, _DRAFT_IDLE_BYTES)
+        scheduler = scheduler_for(placement, min(demand.rows, READING_ROWS), _DRAFT_IDLE_BYTES)
         promised = {backend: usage.working + usage.state for backend, usage in placement.usage.items()}
         return DraftModel(scheduler, len(pairs), context), promised

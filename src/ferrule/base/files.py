@@ -7,11 +7,24 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import platformdirs
 
 from ferrule.base.errors import Error
+
+
+class Stamp(NamedTuple):
+    """Tells a file from what takes its place later."""
+
+    path: Path
+    size: int
+    modified: int
+    inode: int
+
+    @staticmethod
+    def of(path: Path, state: os.stat_result) -> "Stamp":
+        return Stamp(path.resolve(), state.st_size, state.st_mtime_ns, state.st_ino)
 
 
 def home() -> Path:

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 
 from ferrule.base.errors import Error
+from ferrule.base.files import Stamp
 from ferrule.gguf import header, layout
 from ferrule.gguf.tensor import Tensor
 
@@ -51,6 +52,7 @@ class File(Keys):
     def __init__(self, path: Path) -> None:
         self.path = path  # of the first shard
         self.paths = [path]  # of every shard
+        self.stamps: list[Stamp] = []  # likewise, as they were opened
         self.tensors: dict[str, Tensor] = {}
         self._mappings: list[mmap.mmap] = []
         try:
@@ -82,7 +84,9 @@ class File(Keys):
 
     def _add(self, path: Path) -> header.Header:
         try:
-            self._mappings.append(mapping := _map(path))
+            mapping, stamp = _map(path)
+            self._mappings.append(mapping)
+            self.stamps.append(stamp)
             parsed = header.parse(mapping)
             for entry in parsed.entries:
                 if entry.name in self.tensors:
@@ -120,13 +124,13 @@ class File(Keys):
             raise Error(f"The shards of {self.path} hold {len(self.tensors)} tensors of {expected}. Fetch them again.")
 
 
-def _map(path: Path) -> mmap.mmap:
+def _map(path: Path) -> tuple[mmap.mmap, Stamp]:
     if not path.is_file():
         raise Error("This is not a regular file. Name a .gguf file." if path.exists() else "The file does not exist.")
     with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:
+        if not (stamp := Stamp.of(path, os.fstat(file.fileno()))).size:
             raise Error("The file is empty. Download or copy it again.")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), stamp
 
 
 def open(path: str | os.PathLike[str]) -> File:

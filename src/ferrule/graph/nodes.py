@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
+from ferrule.base.files import Stamp
 from ferrule.graph import ops
 from ferrule.graph.batch import Batch
 from ferrule.graph.ops import PAGE_TOKENS, Axis, Input, KeyValueCache, Op, Store, Weight
@@ -70,7 +70,7 @@ class Graph:
     """
 
     result: Tensor
-    sources: tuple[Path, ...] = ()  # the files that all its weights follow from, if they are known
+    sources: tuple[Stamp, ...] = ()  # the files that all its weights follow from, if they are known
     other_results: tuple[Tensor, ...] = ()
 
     @property

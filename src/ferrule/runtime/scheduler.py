@@ -10,6 +10,7 @@ import numpy as np
 from ferrule.backends.protocol import Program, ShortlistingProgram
 from ferrule.base.errors import Error
 from ferrule.graph.batch import Batch, Run, Snapshot
+from ferrule.graph.ops import PAGE_TOKENS
 from ferrule.layers.vocabulary import POSITIONS, TOKENS
 from ferrule.runtime.draft_model import DraftModel
 from ferrule.runtime.pages import History, PagePool, common_length
@@ -102,7 +103,7 @@ class Scheduler(TaskQueue):
         while room > 0 and (len(shares) < len(self._running) or (not crowded and not overtaken and self._admit())):
             task, *behind = list(self._running)[len(shares) :]
             if (left := self._left(task)) > room and not crowded:
-                while left > 2 * room > 4 * sum(map(self._left, behind)) and self._admit_shorter_than(left // 2):
+                while left > 2 * room > 4 * sum(map(self._left, behind)) and self._admit_ahead_of(task):
                     behind.append(next(reversed(self._running)))
                 overtaken = True
             spared = min(sum(map(self._left, behind)), room // 2) if left > room - len(behind) else 0
@@ -119,10 +120,14 @@ class Scheduler(TaskQueue):
     def _left(self, task: Task) -> int:
         return len(task.tokens) - self._running[task].length
 
-    def _admit_shorter_than(self, limit: int) -> bool:
-        """The first waiting task with so little to read. One that shares a running prompt waits to find it cached."""
+    def _admit_ahead_of(self, long: Task) -> bool:
+        """The first waiting task with under half as much to read, unless it is about to find more of that cached."""
         for task in islice(self._waiting, MOST_RUNNING):
-            if task.cached is None and len(task.tokens) - self._pages.known(task.tokens, self._is_long(task)) < limit:
+            if task.cancelled or task.cached is not None or not self._pages.could_hold(len(task.tokens)):
+                continue
+            known = self._pages.known(task.tokens, self._is_long(task))
+            coming = slice(known, known + PAGE_TOKENS)
+            if 2 * (len(task.tokens) - known) < self._left(long) and task.tokens[coming] != long.tokens[coming]:
                 self._waiting.remove(task)
                 self._waiting.appendleft(task)
                 return self._admit()

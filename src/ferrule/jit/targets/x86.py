@@ -118,8 +118,8 @@ class Avx512Bf16(Avx512):
         return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", f32, total, a, b)
 
 
-class Amx(Avx512Bf16):
+class Amx(Avx512):
     name = "amx"
-    features: tuple[str, ...] = (*Avx512Bf16.features, "amx-tile", "amx-int8")
+    features: tuple[str, ...] = (*Avx512.features, "amx-tile", "amx-int8")
     has_tiles = True
     pages_at_once = 8

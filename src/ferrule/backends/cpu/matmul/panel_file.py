@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import mmap
+import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -11,43 +12,50 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
-from ferrule.base.files import atomic_write, home
+from ferrule.base.files import Stamp, atomic_write, home
 from ferrule.base.progress import progress_bar
 from ferrule.jit import toolchain
 
 _SPARE_DISK = 1 << 30
 
 
+class NoRoomOnDisk(Error):
+    pass
+
+
 def mapped_panels(
-    sources: Sequence[Path], layout: str, size: int, parts: Callable[[], Iterable[NDArray[np.uint8]]]
+    sources: Sequence[Stamp], layout: str, size: int, parts: Callable[[], Iterable[NDArray[np.uint8]]]
 ) -> NDArray[np.uint8]:
     """`parts` gives all `size` bytes in order. They are made again if the sources, `layout` or Ferrule have changed."""
     from filelock import FileLock
 
-    states = [(state.st_size, state.st_mtime_ns, state.st_ino) for state in map(Path.stat, sources)]
-    key = hashlib.sha256(toolchain() + ascii((states, layout)).encode()).digest()
-    path = home() / "panels" / hashlib.sha256(ascii([each.resolve() for each in sources]).encode()).hexdigest()[:32]
+    key = hashlib.sha256(toolchain() + ascii((sources, layout)).encode()).digest()
+    path = home() / "panels" / hashlib.sha256(ascii([each.path for each in sources]).encode()).hexdigest()[:32]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.parent / "lock"):
-            if not _ends_with(path, size, key):
-                _make_room(path, size)
-                with atomic_write(path) as file, progress_bar("Preparing the weights", size) as advance:
-                    for part in parts():
-                        advance(file.write(part.data))
-                    file.write(key)
-            path.touch()
-            with path.open("rb") as file:
-                return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+        while not (mapping := _mapping(path, size, key)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.parent / "lock"):
+                if not _mapping(path, size, key):
+                    _make_room(path, size)
+                    with atomic_write(path) as file, progress_bar("Preparing the weights", size) as advance:
+                        for part in parts():
+                            advance(file.write(part.data))
+                        assert file.tell() == size
+                        file.write(key)
     except OSError as error:
         raise _refusal(size, f"{path.parent} cannot take them: {error.strerror}") from error
+    with contextlib.suppress(OSError):
+        os.utime(path)  # marks it as used
+    return np.frombuffer(mapping, np.uint8)
 
 
-def _ends_with(path: Path, size: int, key: bytes) -> bool:
+def _mapping(path: Path, size: int, key: bytes) -> mmap.mmap | None:
+    """The key follows the panels."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(size)
-        return file.read(len(key) + 1) == key
-    return False
+        if file.read(len(key) + 1) == key:
+            return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    return None
 
 
 def _make_room(path: Path, size: int) -> None:
@@ -64,7 +72,7 @@ def _make_room(path: Path, size: int) -> None:
 
 
 def _refusal(size: int, reason: str) -> Error:
-    return Error(
+    return NoRoomOnDisk(
         f"The model's weights take {size / 1e9:.1f} GB, more than the free memory, and {reason}. "
         "Set FERRULE_HOME to a folder with room, close other programs, or use a smaller file type."
     )

@@ -1,16 +1,17 @@
 """Placing a model's matrices in memory, and filling them from its file."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backends.cpu.matmul.choice import choose_method, split_work
 from ferrule.backends.cpu.matmul.layout import panel_block_bytes, panel_rows
-from ferrule.backends.cpu.matmul.panel_file import mapped_panels
+from ferrule.backends.cpu.matmul.panel_file import NoRoomOnDisk, mapped_panels
 from ferrule.backends.cpu.matmul.repack import repack_blocks, repack_reals
 from ferrule.base.errors import Error
+from ferrule.base.files import Stamp
 from ferrule.base.machine import free_memory
 from ferrule.base.memory import allocate
 from ferrule.graph.ops import Weight
@@ -28,16 +29,22 @@ class Panels:
     prefetching runs on from each matrix into the next. Panels that memory cannot hold lie in a file, matrix by matrix.
     """
 
-    def __init__(self, stages: Sequence[Sequence[Weight]], sources: Sequence[Path], target: Target, pool: Pool) -> None:
+    def __init__(
+        self, stages: Sequence[Sequence[Weight]], sources: Sequence[Stamp], target: Target, pool: Pool
+    ) -> None:
         self._target, self._pool = target, pool
         owners = {weight: threads for stage in reversed(stages) for weight, threads in self._owners(stage).items()}
         weights = list(dict.fromkeys(weight for stage in stages for weight in stage))
         counts = [len(owners[weight]) for weight in weights]
         sizes = np.repeat(np.array([self._panel_bytes(weight) for weight in weights], np.int64), counts)
         needed, free, order = int(sizes.sum()), free_memory(), np.arange(len(sizes))
-        if mapped := sources and needed > max(free - _WORKING_BYTES, 0):
+        mapped = None
+        if sources and needed > max(free - _WORKING_BYTES, 0):
             layout = ascii((target.lanes, [(weight.name, weight.shape, weight.type) for weight in weights]))
-            self._memory = mapped_panels(sources, layout, needed, lambda: self._in_order(weights))
+            with contextlib.suppress(*[NoRoomOnDisk] * (needed <= free)):  # then memory will have to do
+                mapped = mapped_panels(sources, layout, needed, lambda: self._in_order(weights))
+        if mapped is not None:
+            self._memory = mapped
         elif needed > free:
             raise Error(
                 f"The model's weights take {needed / 1e9:.1f} GB and only {free / 1e9:.1f} GB of memory is free. "
@@ -51,7 +58,7 @@ class Panels:
         self.tables: dict[Weight, NDArray[np.int64]] = {}
         for weight, table in zip(weights, np.split(addresses, np.cumsum(counts)), strict=False):
             self.tables[weight] = np.append(table, [table[-1]] * _SPARE_ENTRIES)
-            for rows, panels in () if mapped else self._parts(weight):
+            for rows, panels in self._parts(weight) if mapped is None else ():
                 self._repack(weight, rows, table[:panels])
                 table = table[panels:]
 
