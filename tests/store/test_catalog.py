@@ -4,14 +4,16 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
+import platformdirs
 import pytest
 from support.command_line import invoke, spawn
 from support.ollama_store import add_model, digest_of, snapshot
 from support.samples import checkpoint_folder, contents, llama_shapes, sample_file
+from support.server import until
 
 import ferrule.gguf
 from ferrule import Error
-from ferrule.store import blobs, catalog
+from ferrule.store import blobs, catalog, created
 from ferrule.store.resolve import resolve
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -279,6 +281,48 @@ def test_old_uploads_are_pruned_unless_a_model_may_use_them(tmp_path, file, home
     later.unlink()
     blobs.prune()
     assert not catalog.has_blob(unused) and kept.path.exists()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="st_ctime is the time of creation there")
+def test_an_upload_that_a_client_was_told_of_is_not_pruned_before_its_create(file, monkeypatch):
+    [digest] = upload(file).values()
+    [path] = blobs.folder().iterdir()
+    uploaded = path.stat()
+    until(lambda: catalog.has_blob(digest) and path.stat().st_ctime > uploaded.st_ctime)
+    monkeypatch.setattr(blobs.time, "time", lambda: uploaded.st_ctime + blobs._UNUSED_SECONDS + 1e-5)
+    blobs.prune()
+    assert path.stat().st_mtime_ns == uploaded.st_mtime_ns
+
+
+def test_weights_stay_while_a_record_that_cannot_be_read_may_use_them(file):
+    kept = catalog.create("first", files=upload(file))
+    record = created.record_for(catalog.copy("first", "later").name)
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
+    assert catalog.delete("first") == [] and kept.path.exists()
+
+
+def test_created_models_outlive_the_cache_by_default(tmp_path, file, monkeypatch):
+    monkeypatch.delenv("FERRULE_HOME")
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda *_, **__: tmp_path / "cache")
+    monkeypatch.setattr(platformdirs, "user_data_path", lambda *_, **__: tmp_path / "data")
+    checkpoint_folder(tmp_path / "tuned")
+    expected = resolve(tmp_path / "tuned").read_bytes()
+    catalog.copy(next(iter(listed())), "copied")
+    catalog.create("sent", files=upload(file), system="Arr.")
+    shutil.rmtree(tmp_path / "cache")
+    assert resolve("copied").read_bytes() == expected and catalog.find("sent").preset.system == "Arr."
+
+    monkeypatch.setenv("FERRULE_HOME", str((tmp_path / "data").rename(tmp_path / "moved")))
+    assert resolve("sent").read_bytes() == file.read_bytes()
+    invoke("rm", "sent", "copied")
+    assert not weights_in(tmp_path / "moved")
+
+
+def test_a_conversion_keeps_its_name_when_its_checkpoint_is_fetched_again(hub, home):
+    catalog.pull("owner/tiny:Q8_0")
+    shutil.rmtree(home / "hub")
+    catalog.pull("owner/tiny:F16")
+    assert set(listed()) == {"owner/tiny:Q8_0", "owner/tiny:F16"}
 
 
 def test_concurrent_copies_and_deletions_never_leave_a_name_without_its_file(file, home):

@@ -64,6 +64,7 @@ def test_a_cached_model_needs_neither_the_network_nor_its_download(hub, tmp_path
 def test_without_ferrule_home_downloads_are_shared_with_other_programs(hub, tmp_path, monkeypatch):
     monkeypatch.delenv("FERRULE_HOME")
     monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path / "default")
+    monkeypatch.setattr("platformdirs.user_data_path", lambda *_, **__: tmp_path / "data")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "shared"))
     assert resolve("owner/tiny-GGUF").is_relative_to(tmp_path / "shared")
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ferrule.base.errors import Error
-from ferrule.base.files import atomic_write, home
+from ferrule.base.files import atomic_write
 from ferrule.store import records
 from ferrule.store.model import NotFound
 
@@ -22,7 +22,7 @@ _OURS = re.compile(r"sha256-[0-9a-f]{64}|made-[0-9a-f]{16}\.gguf|\.[0-9a-f]{16}\
 
 def folder() -> Path:
     # Not `blobs`, which would be Ollama's own folder if both programs were given one home.
-    return home().absolute() / "models" / "files"
+    return records.created_folder() / "files"
 
 
 def is_ours(file: Path) -> bool:
@@ -36,7 +36,11 @@ def _path(digest: str) -> Path:
 
 
 def has_blob(digest: str) -> bool:
-    return _path(digest).is_file()
+    """Whoever is told that it has will not upload it, so its day starts again."""
+    path = _path(digest)
+    with contextlib.suppress(OSError):
+        path.chmod(path.stat().st_mode)  # which sets st_ctime, and not the time in a model's digest
+    return path.is_file()
 
 
 def uploaded(digest: str) -> Path:
@@ -54,7 +58,7 @@ def add_blob(digest: str, pieces: Iterable[bytes]) -> None:
     with contextlib.suppress(FileExistsError), atomic_write(path) as file:
         for piece in pieces:
             if file.tell() + len(piece) > room:
-                raise Error(f"The disk of {home()} has no room for this upload. Free some, or move FERRULE_HOME.")
+                raise Error(f"The disk of {folder()} has no room for this upload. Free some, or set FERRULE_HOME.")
             checksum.update(piece)
             file.write(piece)
         if not path.name.endswith(checksum.hexdigest()):
@@ -81,8 +85,7 @@ def link(file: Path, path: Path) -> Path:
 def prune() -> None:
     """Delete uploads that no model came to use, and what a killed process left."""
     with records.locked():
-        # A later version's records cannot be read, so there is no telling what they use.
-        if all(map(records.read, home().glob("models/*.json"))):
+        if records.all_known():
             for path in filter(is_ours, set(folder().glob("*")) - records.in_use()):
                 with contextlib.suppress(OSError):
                     if time.time() - path.stat().st_ctime > _UNUSED_SECONDS:

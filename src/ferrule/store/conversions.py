@@ -71,9 +71,10 @@ def _convert(checkpoint: Path, kind: FileType, title: str, path: Path) -> None:
         if path.is_file():
             return
         # With the lock held, partial files can only be those of a process that was killed.
-        outdated = (
-            other for other in path.parent.glob("*.gguf") if other.name.split("-")[1:] != path.name.split("-")[1:]
-        )
+        # A download that was deleted and fetched again looks changed, but its conversions still have their names.
+        named = {file for each in home().glob(f"names/*/*/converted-{VERSION}-*") for file in records.files_of(each)}
+        others = (other for other in path.parent.glob("*.gguf") if other.absolute() not in named)
+        outdated = (other for other in others if other.name.split("-")[1:] != path.name.split("-")[1:])
         for other in (*path.parent.glob(".*.partial"), *outdated):
             with contextlib.suppress(OSError):  # Windows keeps a file that is in use
                 other.unlink()

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.base.errors import Error
-from ferrule.base.files import home
 from ferrule.store import records
 from ferrule.store.model import Entry, Model, Preset
 
 
 def record_for(name: str) -> Path:
-    return home() / "models" / f"{hashlib.sha256(name.lower().encode()).hexdigest()[:32]}.json"
+    return records.created_folder() / f"{hashlib.sha256(name.lower().encode()).hexdigest()[:32]}.json"
 
 
 def save(name: str, files: Sequence[Path], preset: Preset, adapters: Sequence[Path]) -> Model:
@@ -25,7 +24,7 @@ def save(name: str, files: Sequence[Path], preset: Preset, adapters: Sequence[Pa
 
 
 def entries() -> Iterator[Entry]:
-    for path in sorted(home().glob("models/*.json")):
+    for path in records.of_created():
         if (record := records.read(path)) and "name" in record:
             yield Entry(record["name"], "created", path, partial(_load, path, record))
 
