@@ -15,6 +15,8 @@ from ferrule.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+MOST_FORCED_BYTES = 1 << 16
+_FEW_TOKENS = 256
 # A byte of a mask -> what is added to the logits of its eight tokens.
 _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 _STACK_BYTES = 255 << 20  # as much as Windows allows. Only what is used takes memory
@@ -27,7 +29,7 @@ class Constraint:
     def __init__(self, matcher: "LLMatcher", stop_ids: frozenset[int]) -> None:
         self._matcher, self._stop_ids = matcher, stop_ids
         self._mask, self._bias = b"", _BIASES[0]
-        self.forced = matcher.compute_ff_tokens()
+        self.forced = self._next_forced()
 
     @property
     def finished(self) -> bool:
@@ -48,8 +50,15 @@ class Constraint:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self.forced = self.forced[1:] or self._matcher.compute_ff_tokens()
+        self.forced = self.forced[1:] or self._next_forced()
         self._check()
+
+    def _next_forced(self) -> list[int]:
+        """llguidance spells out a whole run of them, again for each mask, on the thread that all replies share."""
+        tokens = self._matcher.compute_ff_tokens()
+        if len(tokens) > _FEW_TOKENS and len(self._matcher.compute_ff_bytes()) > MOST_FORCED_BYTES:
+            raise Error(f"The grammar dictates more than {MOST_FORCED_BYTES:,} bytes in a row, which is the limit.")
+        return tokens
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ferrule.base.errors import Error
+from ferrule.text import gbnf
 from ferrule.text.call_grammar import call_of, calls_after_opening
 from ferrule.text.dialects import CHANNELS
 from ferrule.text.form import Form
@@ -13,8 +14,6 @@ from ferrule.text.schemas import Schema, checked_schema, tightened
 from ferrule.text.tokenizer import Tokenizer
 
 _MOST_CHARACTERS = {"regex": 1 << 13, "grammar": 1 << 17}
-_MOST_RULES = 2000
-_LITERAL_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|//.*|/(?:[^/\\\n]|\\.)*/')
 
 
 class Structure(NamedTuple):
@@ -35,7 +34,7 @@ class Structure(NamedTuple):
             return Structure(name, tightened(checked_schema(value, "The schema")))
         if not isinstance(value, str) or len(value) > _MOST_CHARACTERS[name] or re.search("[\ud800-\udfff]", value):
             raise Error(f"{name} must be a string of at most {_MOST_CHARACTERS[name]:,} whole characters.")
-        return Structure(name, _from_regex(value) if name == "regex" else _from_gbnf(value))
+        return Structure(name, _from_regex(value) if name == "regex" else gbnf.to_lark(value))
 
     def within(self, lark: Lark) -> str:
         return lark.nested(self.rules) if isinstance(self.rules, str) else lark.json(self.rules, INDENTED)
@@ -81,20 +80,3 @@ def _from_regex(pattern: str) -> str:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # which the library would drop
         raise Error("The regex ends in a lone backslash.")
     return f"start: /{regex_to_lark(pattern, 'dw') or '()'}/"
-
-
-def _from_gbnf(text: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    if text.count("::=") > _MOST_RULES:
-        raise Error(f"The grammar has more than {_MOST_RULES:,} rules, which is the limit.")
-    try:
-        lark = gbnf_to_lark(text.removeprefix("\ufeff").replace("\r\n", "\n"))
-    except RecursionError:
-        raise Error("The grammar is nested too deeply.") from None
-    except Exception as error:  # the converter raises nothing more exact
-        raise Error(f"The grammar is not valid GBNF: {' '.join(str(error).split()):.300}") from None
-    # A grammar with no recursion is a regular expression. As one it is exact; in parts, each takes all that it can.
-    if re.findall(r"<|(?<![\w-])[a-z][\w-]*", _LITERAL_OR_COMMENT.sub("", lark)) == ["llguidance", "start"]:
-        return re.sub("(?m)^start:", "start: WHOLE_REPLY_\nWHOLE_REPLY_:", lark)
-    return lark
