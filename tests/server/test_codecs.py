@@ -31,6 +31,10 @@ def server(codec):
         yield started
 
 
+def test_a_codec_is_listed_as_one(server):
+    assert server.http.get("/api/tags").json()["models"][0]["use"] == "codec"
+
+
 def as_file(audio):
     soundfile.write(file := io.BytesIO(), audio, 16000, "FLOAT", format="WAV")
     return base64.b64encode(file.getvalue()).decode()

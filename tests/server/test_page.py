@@ -32,6 +32,10 @@ def address(small_model, tmp_path_factory):
     thinking = "{{ range .Messages }}{{ .Content }}{{ end }}<think>"
     add_model(store, "thinker:latest", small_model, template=thinking, params={"num_predict": 12, "temperature": 0})
     add_model(store, "mute:latest", small_model, template="{{ html .Prompt }}")
+    with ferrule.gguf.open(small_model) as file:
+        pooled = {"llama.pooling_type": np.uint32(1)}
+        ferrule.gguf.write(store / "embedder.gguf", file.typed_metadata | pooled, file.tensors)
+    add_model(store, "embedder:latest", store / "embedder.gguf")
     command = [*PROGRAM, "serve", "--port=0", "--threads=1", "--context=60000", f"--api-key={KEY}"]
     environment = os.environ | {"OLLAMA_MODELS": str(store)}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
@@ -95,6 +99,11 @@ def test_the_key_is_asked_for_until_it_is_right_and_then_kept(locked):
     expect(locked.get_by_role("option", name="brief:latest")).to_be_attached()
     locked.reload()
     expect(locked.get_by_role("option", name="brief:latest")).to_be_attached()
+
+
+def test_only_models_that_generate_are_offered(page):
+    names = page.get_by_role("option").all_text_contents()
+    assert "endless:latest" in names and "embedder:latest" not in names
 
 
 def test_a_chat_keeps_its_history_until_a_new_one_begins(page, small_model):

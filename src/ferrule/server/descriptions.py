@@ -4,11 +4,12 @@ import contextlib
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from ferrule import gguf
 from ferrule.base.errors import Error
 from ferrule.gguf import summary
-from ferrule.models.assembly import language_model, model_settings
+from ferrule.models.assembly import Use, language_model, model_settings
 from ferrule.models.codec import CodecFamily
 from ferrule.models.dialects import standard
 from ferrule.models.registry import family_for_file
@@ -40,10 +41,23 @@ def has_template(model: Model) -> bool:
     return bool(model.preset.template or model.preset.renderer) or outline(model).has_template
 
 
+def use_of(model: Model) -> Use | Literal["codec", "unknown"]:
+    return _use(model.path, model.digest)
+
+
 def is_codec(model: Model) -> bool:
-    with contextlib.suppress(Error), gguf.open(model.path) as file:
-        return bool(family_for_file(file, CodecFamily))
-    return False
+    return use_of(model) == "codec"
+
+
+@functools.lru_cache(1024)
+def _use(path: Path, digest: str) -> Use | Literal["codec", "unknown"]:
+    with contextlib.suppress(Error), gguf.open(path) as written:
+        with contextlib.suppress(Error):
+            family_for_file(written, CodecFamily)
+            return "codec"
+        tokens = (file := standard(written)).metadata.get("tokenizer.ggml.tokens")
+        return language_model(model_settings(file, len(tokens) if _is_array(tokens) else 0)).use
+    return "unknown"
 
 
 @functools.lru_cache(1024)
@@ -78,10 +92,12 @@ def particulars(model: Model, context: int | None, verbose: bool) -> Object:
 
 def _able(model: Model, written: gguf.File) -> list[str]:
     """Under Ollama's names. A codec has none, nor has a model that Ferrule cannot run."""
+    if (use := use_of(model)) not in _CAPABILITIES:
+        return []
     able = []
     with contextlib.suppress(Error):
         tokenizer = Tokenizer((file := standard(written)).metadata)
-        able.append(_CAPABILITIES[use := language_model(model_settings(file, tokenizer.size)).use])
+        able.append(_CAPABILITIES[use])
         if use == "generate":
             template = ChatTemplate(model.preset.over(file.metadata), tokenizer)
             able += ["tools", *["thinking"] * template.renderer.thinks]

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from fastapi import Response
 
 from ferrule.base.version import __version__
-from ferrule.server.descriptions import outline, particulars
+from ferrule.server.descriptions import outline, particulars, use_of
+from ferrule.server.ollama.modelfile import modelfile, parameters
 from ferrule.server.service import Served
 from ferrule.server.shapes import Object, Shape
 from ferrule.server.transport import Json, new_router
@@ -45,7 +46,8 @@ async def version() -> Response:
 @router.get("/tags")
 async def tags(service: Served) -> Response:
     models = await service.models()
-    return await Json.built(lambda: {"models": [_entry(model) | {"modified_at": model.modified} for model in models]})
+    entries = (_entry(model) | {"modified_at": model.modified, "use": use_of(model)} for model in models)
+    return await Json.built(lambda: {"models": list(entries)})
 
 
 @router.get("/ps")
@@ -61,11 +63,11 @@ async def ps(service: Served) -> Response:
 @router.post("/show")
 async def show(body: Show, service: Served) -> Response:
     model = await service.find(body.wanted)
-    preset, listed = model.preset, _parameters(model)
+    preset, listed = model.preset, parameters(model.preset)
     told = {
         "modified_at": model.modified,
-        "modelfile": _modelfile(model),
-        "parameters": "\n".join(f"{name:<30} {value}" for name, value in listed),
+        "modelfile": modelfile(model),
+        "parameters": "\n".join(f"{name:<30} {json.dumps(value, ensure_ascii=False)}" for name, value in listed),
         "system": preset.system,
         "messages": list(map(dict, preset.messages)),
         "license": "\n".join(preset.licenses),
@@ -85,16 +87,3 @@ def _details(model: Model) -> Object:
     details: Object = {"parent_model": "", "format": "gguf", "family": brief.family, "families": [brief.family]}
     details |= {"parameter_size": size, "quantization_level": brief.file_type}
     return details | {"context_length": brief.context, "embedding_length": brief.width}
-
-
-def _parameters(model: Model) -> list[tuple[str, str]]:
-    return [
-        (name, json.dumps(each, ensure_ascii=False))
-        for name, value in model.preset.parameters.items()
-        for each in (value if isinstance(value, list) else [value])
-    ]
-
-
-def _modelfile(model: Model) -> str:
-    system = [f'SYSTEM """{model.preset.system}"""'] if model.preset.system else []
-    return "\n".join([f"FROM {model.name}", *system, *(f"PARAMETER {n} {v}" for n, v in _parameters(model)), ""])

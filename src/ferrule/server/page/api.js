@@ -3,9 +3,10 @@
 const dialog = document.getElementById("key-dialog");
 let key = sessionStorage.getItem("key");
 
+// A model whose use is unknown is offered, so that choosing it shows what is wrong with it.
 export async function modelNames() {
   const { models } = await (await call("api/tags")).json();
-  return models.map((model) => model.name);
+  return models.filter((model) => ["generate", "unknown"].includes(model.use)).map((model) => model.name);
 }
 
 // Yields each part of the reply. The last has `done`, and the figures.

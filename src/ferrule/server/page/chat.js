@@ -87,7 +87,7 @@ async function loadModels() {
   page.model.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
   page.model.hidden = !names.length;
   if (names.length) page.empty.replaceChildren("Write a message to start a chat.");
-  else page.empty.replaceChildren("No model is stored yet. Fetch one with ", element("code", {}, "ferrule pull"), ".");
+  else page.empty.replaceChildren("No model for chatting is stored yet. Fetch one with ", element("code", {}, "ferrule pull"), ".");
 }
 
 async function send(text) {
