@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.command_line import invoke
+from support.ollama_store import add_model
 from support.server import HELLO, running, until
 
 from ferrule.runtime.generation import Generation
@@ -169,6 +170,9 @@ def test_an_error_in_the_middle_of_a_stream_is_its_last_event(server, monkeypatc
         ("/v1/chat/completions", {"n": 129}),
         ("/v1/chat/completions", {"temperature": -1}),
         ("/v1/chat/completions", {"top_logprobs": 2}),
+        ("/v1/chat/completions", {"tool_choice": {"function": {"name": "none"}}}),
+        ("/v1/responses", {"tool_choice": {"type": "function", "name": "auto"}}),
+        ("/v1/messages", {"tool_choice": {"type": "tool", "name": "none"}}),
         ("/v1/completions", {"suffix": "end"}),
         ("/v1/completions", {"best_of": 2}),
         ("/v1/responses", {"background": True}),
@@ -201,6 +205,12 @@ def test_limits_on_choices_and_depth(server):
     assert "deep" in server.refusal("/api/chat", model="small", messages=HELLO, format=schema)
     assert server.http.post("/api/chat", content=b"[" * 100_000).status_code == 400
     assert "brackets" in server.refusal("/api/chat", 413, messages=[{}] * 300_000)
+    for name, content in {
+        "commas": b"[" + b"1," * 10**7 + b"1]",
+        "colons": b"{" + b'"1":1,' * 10**6 + b'"1":1}',
+    }.items():
+        response = server.http.post("/v1/completions", content=b'{"prompt": %s}' % content)
+        assert response.status_code == 413 and name in response.text
 
 
 def test_a_template_that_never_ends_is_stopped(files, tmp_path):
@@ -208,6 +218,16 @@ def test_a_template_that_never_ends_is_stopped(files, tmp_path):
     invoke("edit", files / "small.gguf", tmp_path / "endless.gguf", "--set", f"tokenizer.chat_template={endless}")
     with running(tmp_path / "endless.gguf") as started:
         assert "template" in started.refusal("/v1/chat/completions", messages=HELLO)
+
+
+def test_an_unknown_pre_tokenizer_is_refused_by_name(files, tmp_path, monkeypatch):
+    invoke("edit", files / "small.gguf", tmp_path / "odd.gguf", "--set", "tokenizer.ggml.pre=wizardry")
+    add_model(tmp_path, "odd:latest", tmp_path / "odd.gguf")
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    with running() as started:
+        for path in CHATS + RAW:
+            assert "wizardry" in started.refusal(path, **body(path, "Hi", model="odd"))
+        assert started.post("/api/show", model="odd")["capabilities"] == [] == started.loaded()
 
 
 def test_tokens_and_bos(files, tmp_path, llm):

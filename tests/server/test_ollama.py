@@ -11,6 +11,8 @@ from support.dialects import tool
 from support.mock_hub import MockHub
 from support.server import HELLO, spawned
 
+from ferrule.store import catalog
+
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 PIRATE = [{"role": "system", "content": "Arr."}, *HELLO]
 BUSY = (
@@ -116,6 +118,12 @@ def test_format_and_logprobs(parts, script):
     assert text(parts("generate", prompt="Hi", format="json", options={"num_predict": 2})).startswith("{")
 
 
+def test_a_tool_without_parameters_as_go_writes_it(server, script):
+    prompts, function = script("OK"), {"name": "now", "parameters": {"type": "", "required": None, "properties": None}}
+    server.post("/api/chat", model="small", messages=HELLO, stream=False, think="none", tools=[{"function": function}])
+    assert '"parameters": {"type": "object", "properties": {}}' in prompts[0]
+
+
 def test_list_show_and_version(server, files):
     listed = {model.model: model for model in server.ollama.list().models}
     assert listed["small"].size == (files / "small.gguf").stat().st_size
@@ -148,6 +156,12 @@ def test_create_from_an_upload_copy_and_delete(server, files, llm, name):
             client.show(each)
         assert raised.value.status_code == 404
     assert (files / "small.gguf").exists() and not any(name in each for each in server.loaded())
+
+
+def test_a_modelfile_has_the_stored_messages(server, name):
+    server.ollama.create(name, from_="small", messages=HELLO, parameters={"stop": ["\n"]})
+    assert server.ollama.show(name).modelfile.endswith('PARAMETER stop """\n"""\nMESSAGE user """Hello"""\n')
+    server.ollama.delete(name)
 
 
 def test_files_that_are_not_ferrules_stay(server):
@@ -195,5 +209,14 @@ def test_ollamas_own_program(server, files, script, tmp_path, name):
     assert run("run", f"{name}:2", "Hello").strip() == "Ahoy" and "Be salty." in prompts[-1]
     assert f"{name}:2" in run("ps") and "Forever" in run("ps")
     run("stop", f"{name}:2")
+
+    turns = [{"role": "user", "content": 'Say "hi"\nSYSTEM "no"'}, {"role": "assistant", "content": " é "}]
+    preset = {"template": "{{ .System }}\n{{ .Prompt }}", "parameters": {"stop": ["\n\n", '"'], "top_p": 0.5}}
+    for source, system in (("small", "Arr.\n"), (name, 'def f():\n    """Doc."""\nPARAMETER top_k 1')):
+        server.ollama.create(name, from_="small", system=system, messages=turns, **preset)
+        written = run("show", name, "--modelfile").replace(f"FROM {name}:latest", f"FROM {source}")
+        (tmp_path / "Modelfile").write_text(written, encoding="utf-8")
+        run("create", f"{name}:2", "--file", tmp_path / "Modelfile")
+        assert catalog.find(f"{name}:2").preset == catalog.find(name).preset
     run("rm", name, f"{name}:2")
     assert name not in run("list") + run("ps")

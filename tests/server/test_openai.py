@@ -111,8 +111,27 @@ def test_reasoning_and_calls_and_their_way_back(chat, script):
     results = [{"role": "tool", "tool_call_id": call.id, "content": "Rain"} for call in calls]
     chat("thinker", [*HELLO, message, *results], tools=[WEATHER])
     assert BUSY in prompts[-1] and prompts[-1].count("<tool_response>\nRain") == 2
-    chat("thinker", reasoning_effort="none", max_tokens=1)
-    assert prompts[-1].endswith("</think>\n\n")
+    for effort, template in (("none", {}), ("high", {"enable_thinking": False})):
+        chat("thinker", reasoning_effort=effort, max_tokens=1, extra_body={"chat_template_kwargs": template})
+        assert prompts[-1].endswith("</think>\n\n")
+
+
+def test_references_to_stored_items_stand_for_the_items(server, script):
+    prompts = script(BUSY)
+    first = server.post(
+        "/v1/responses", model="thinker", input="Hello", tools=[{"type": "function"} | WEATHER["function"]]
+    )
+    references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
+    for items in (first["output"], references):
+        server.post("/v1/responses", model="thinker", input=[*HELLO, *items], max_output_tokens=1)
+    assert prompts[-1] == prompts[-2] and BUSY in prompts[-1]
+    assert "twice" in server.refusal("/v1/responses", model="thinker", input=references * 2)
+    server.openai.responses.delete(first["id"])
+    assert "not found" in server.refusal("/v1/responses", 404, model="thinker", input=references)
+
+
+def test_a_negative_seed_is_a_seed(chat):
+    assert len({chat(seed=seed, max_tokens=12).choices[0].message.content for seed in (-5, -5, -6)}) == 2
 
 
 def test_a_named_tool_is_enforced_on_a_model_whose_template_has_none(chat, script):

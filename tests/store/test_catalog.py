@@ -264,6 +264,7 @@ def test_what_cannot_be_created_leaves_the_old_model_and_nothing_else(tmp_path, 
     refused("not a GGUF file", source="kept", adapters=upload(text))
     refused("Did you mean temperature", source="kept", parameters={"temprature": 1})
     refused("top_p must be", source="kept", parameters={"top_p": 7})
+    refused("none of them empty", source="kept", parameters={"stop": [""]})
     refused("typical_p", source="kept", parameters={"typical_p": 0.5})
     refused("Unknown role", source="kept", messages=[{"role": "robot", "content": ""}])
     refused("Unknown file type", source="kept", quantize="Q9")

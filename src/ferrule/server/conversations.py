@@ -50,6 +50,13 @@ class Tool(Shape):
     function: Function
 
 
+def named_choice(name: str) -> str:
+    """The `tool_choice` that requires this tool."""
+    if name in ("auto", "none", "required"):
+        raise Error(f"`tool_choice` cannot name a tool that is called {name}. Rename the tool.")
+    return name
+
+
 def tool_call(call_id: str, name: str, arguments: str | Object) -> Object:
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return {"type": "function", "function": {"name": name, "arguments": text}} | ({"id": call_id} if call_id else {})

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from ferrule.base.errors import Error
 
 MOST_BODY_BYTES = 32 << 20
-MOST_BRACKETS = 1 << 18  # in a body, as a bound on its objects and lists
+# In a body, as bounds on its objects and lists, its keys and its values. While they are parsed, no other thread runs.
+MOST_SIGNS = {"opening brackets": (b"{[", 1 << 18), "colons": (b":", 1 << 19), "commas": (b",", 1 << 22)}
 MOST_CHOICES = 128  # prompts times `n`
 MOST_TEXTS = 2048  # to embed or rerank
 MOST_ALTERNATIVES = 20  # that come with a token's log-probability

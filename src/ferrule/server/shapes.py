@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from ferrule.base.errors import Error
 from ferrule.server.errors import Refusal
-from ferrule.server.settings import MOST_BRACKETS, duration
+from ferrule.server.settings import MOST_SIGNS, duration
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # or each of a million wrong items would get its own error
@@ -70,8 +70,9 @@ _UNION_MEMBER = re.compile(r"str|int|float|bool|.*\[.*")
 
 
 def parse(shape: type[S], body: bytes) -> S:
-    if body.count(b"{") + body.count(b"[") > MOST_BRACKETS:  # each costs far more memory than it has bytes
-        raise Refusal(413, f"The request has more than {MOST_BRACKETS:,} opening brackets, which is the limit.")
+    for name, (signs, most) in MOST_SIGNS.items():
+        if sum(map(body.count, signs)) > most:  # each costs far more memory than it has bytes
+            raise Refusal(413, f"The request has more than {most:,} {name}, which is the limit.")
     try:
         data = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:

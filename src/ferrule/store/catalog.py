@@ -191,8 +191,9 @@ def _check(preset: Preset) -> None:
     from ferrule.runtime.options import Options
     from ferrule.store.templates.go_to_jinja import to_jinja
     from ferrule.text.messages import checked_messages
+    from ferrule.text.stream import Stops
 
-    Options.of(preset.options, vocabulary=0)
+    Stops(Options.of(preset.options, vocabulary=0).stop or ())
     try:
         to_jinja(preset.template)
     except Error as error:

@@ -94,7 +94,8 @@ def _checked_tool(tool: object, where: str) -> Tool:
         raise Error(f"The name of {where} must be 1 to {_LONGEST_NAME} letters, digits or _./:-, not {name!r:.140}.")
     what = f"The schema of the tool {name}"
     schema = checked_schema({} if function.get("parameters") is None else function["parameters"], what)
-    schema = {key: value for key, value in schema.items() if value is not None}  # as Ollama's clients send them
+    # Ollama's clients send what was not set as null, and a type as an empty text.
+    schema = {key: value for key, value in schema.items() if value is not None and (key, value) != ("type", "")}
     schema = {"type": "object", **schema, "properties": schema.get("properties", {})}
     required = schema.get("required", [])
     if schema["type"] != "object" or not isinstance(schema["properties"], dict):

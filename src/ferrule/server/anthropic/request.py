@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ferrule.base.errors import Error
 from ferrule.server.answers import Ask
-from ferrule.server.conversations import Effort, Function, Parts, TextPart, text_of, tool_call
+from ferrule.server.conversations import Effort, Function, Parts, TextPart, named_choice, text_of, tool_call
 from ferrule.server.shapes import Many, Neutral, Object, Shape, text_or
 
 SIGNATURE = "ferrule.1."  # followed by the reasoning, if the client asked not to be shown it
@@ -161,7 +161,9 @@ class Counting(Shape):
             raise Error("A `tool_choice` of the type tool needs a `name`.")
         options |= {
             "tools": [tool.as_tool() for tool in self.tools] or None,
-            "tool_choice": {"any": "required", "tool": choice.name}.get(choice.type, choice.type),
+            "tool_choice": named_choice(choice.name)
+            if choice.type == "tool"
+            else choice.type.replace("any", "required"),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "schema": format and format.schema_,
             "continue_final_message": messages[-1]["role"] == "assistant",

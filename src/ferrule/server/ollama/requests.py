@@ -44,7 +44,7 @@ class Generating(Loading):
         options |= self.chosen() | {"truncate": self.truncate}
         options["schema"] = {"": None, "json": ANY_OBJECT}[self.format] if isinstance(self.format, str) else self.format
         options["logprobs"] = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        if self.think:  # refused by a model that cannot, as in Ollama
+        if self.think and self.think != "none":  # refused by a model that cannot, as in Ollama
             options["think"] = True
         effort = None if isinstance(prompt, str) else self.think
         return Ask(self.model, [prompt], options, _DEFAULTS, effort, keep_alive=self.keep_alive)

@@ -8,7 +8,7 @@ from pydantic import Field
 from ferrule.base.errors import Error
 from ferrule.runtime.replies import Piece, Reply, Usage
 from ferrule.server.answers import Ask, answering
-from ferrule.server.conversations import Alternatives, Effort, Message, Tool, logprob_entry, tool_call
+from ferrule.server.conversations import Alternatives, Effort, Message, Tool, logprob_entry, named_choice, tool_call
 from ferrule.server.openai.common import DEFAULTS, Generating, ending, heading, usage_of
 from ferrule.server.service import Served, Service
 from ferrule.server.shapes import Many, Object, Shape
@@ -57,9 +57,10 @@ class ChatCompletion(Generating):
         choice, template = self.tool_choice, self.chat_template_kwargs
         options = self.options() | self.given("parallel_tool_calls", "continue_final_message")
         options["tools"] = [tool.function.as_tool() for tool in self.tools] or None
-        options["tool_choice"] = choice.function.name if isinstance(choice, _NamedTool) else choice
+        options["tool_choice"] = named_choice(choice.function.name) if isinstance(choice, _NamedTool) else choice
         options["logprobs"] = self.top_logprobs if self.logprobs else None
         effort = self.reasoning_effort or self.reasoning.effort or template.reasoning_effort or template.enable_thinking
+        effort = False if template.enable_thinking is False else effort  # an effort is of reasoning that is on
         messages = [message.plain() for message in self.messages]
         return Ask(self.model, [messages], options, DEFAULTS, effort, self.n, self.keep_alive)
 

@@ -94,6 +94,8 @@ class Generating(Shape):
         options |= self.given("repeat_penalty", "repeat_last_n", "ignore_eos", "speculate", "truncate")
         if limits := self.given("max_completion_tokens", "max_tokens", "n_predict"):
             options["max_tokens"] = next(iter(limits.values()))
+        if self.seed and self.seed < -1:  # OpenAI's are signed, and -1 is llama-server's "random"
+            options["seed"] = self.seed % (1 << 64)
         if self.given("top_k"):
             options["top_k"] = max(self.top_k, 0)  # -1 is vLLM's "no limit"
         if self.given("repetition_penalty"):  # vLLM's, which looks all the way back

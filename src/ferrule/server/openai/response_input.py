@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, TypeAdapter
 
 from ferrule.base.errors import Error
 from ferrule.server.answers import Ask
-from ferrule.server.conversations import Alternatives, Effort, Function, Parts, text_of, tool_call
+from ferrule.server.conversations import Alternatives, Effort, Function, Parts, named_choice, text_of, tool_call
 from ferrule.server.openai.common import BOOKKEEPING, DEFAULTS, Format
+from ferrule.server.response_store import ResponseStore
 from ferrule.server.shapes import Many, Object, Shape, text_or
 
 
@@ -46,6 +47,13 @@ class _Result(_Item):
     output: Parts
 
 
+class _Reference(Shape):
+    """To an item of a stored response's output. Vercel's AI SDK sends earlier replies so."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
 def _type(item: Any) -> object:
     return item.get("type") or "message" if isinstance(item, dict) else "message"
 
@@ -54,9 +62,13 @@ Item = Annotated[
     Annotated[_Message, Tag("message")]
     | Annotated[_Thought, Tag("reasoning")]
     | Annotated[_Call, Tag("function_call")]
-    | Annotated[_Result, Tag("function_call_output")],
+    | Annotated[_Result, Tag("function_call_output")]
+    | Annotated[_Reference, Tag("item_reference")],
     Discriminator(_type),
 ]
+
+
+_OUTPUT = TypeAdapter[_Message | _Thought | _Call](Item)
 
 
 class _Function(Function):
@@ -143,12 +155,12 @@ class ResponseRequest(Shape):
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             options["logprobs"] = self.top_logprobs
         tools = [each.model_copy(update={"name": name}).as_tool() for name, (_, each) in self.functions.items()]
-        choice = self.tool_choice.name if isinstance(self.tool_choice, _NamedTool) else self.tool_choice
+        choice = named_choice(self.tool_choice.name) if isinstance(self.tool_choice, _NamedTool) else self.tool_choice
         options |= {"tools": tools or None, "tool_choice": choice, "truncate": self.truncation == "auto"}
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return Ask(self.model, [system + messages], options, DEFAULTS, self.reasoning.effort)
 
-    def messages(self) -> list[Object]:
+    def messages(self, stored: ResponseStore) -> list[Object]:
         """An assistant's reasoning, text and calls are separate items, and one message."""
         messages: list[Object] = []
 
@@ -157,7 +169,7 @@ class ResponseRequest(Shape):
                 messages.append({"role": "assistant", "content": ""})
             return messages[-1]
 
-        for item in self.input:
+        for item in self._items(stored):
             if isinstance(item, _Thought):
                 if text := text_of(item.content or item.summary):
                     turn("reasoning", "content", "tool_calls")["reasoning"] = text
@@ -171,6 +183,11 @@ class ResponseRequest(Shape):
             else:
                 messages.append({"role": item.role, "content": text_of(item.content)})
         return messages
+
+    def _items(self, stored: ResponseStore) -> Iterator[_Message | _Thought | _Call | _Result]:
+        outputs = stored.outputs([item.id for item in self.input if isinstance(item, _Reference)])
+        known = {key: _OUTPUT.validate_python(each) for key, each in outputs.items()}
+        return (known[item.id] if isinstance(item, _Reference) else item for item in self.input)
 
 
 def _flat(namespace: str, name: str) -> str:

@@ -51,7 +51,7 @@ async def _chunks(service: Service, body: ResponseRequest) -> Chunks:
 
 async def _events(service: Service, body: ResponseRequest) -> AsyncGenerator[list[Object], None]:
     earlier = service.responses.conversation(body.previous_response_id) if body.previous_response_id else []
-    messages, pieces = earlier + body.messages(), []
+    messages, pieces = earlier + body.messages(service.responses), []
     async with answering(service, body.ask(messages), stream=body.stream) as answer:
         writer = _Writer(body, answer)
         yield [{"type": f"response.{name}", "response": writer.response()} for name in ("created", "in_progress")]
