@@ -172,6 +172,7 @@ def nested(depth):
         ({"grammar": "root ::= " + "".join(f"r{i}\nr{i} ::= " for i in range(128)) + '"a"'}, "chain of more than 128"),
         ({"regex": "(a{300}){300}", "think": False}, "65,536 bytes in a row"),
         ({"regex": "b|a((c{1000}){1000}){1000}", "think": False}, "65,536 bytes in a row"),
+        ({"grammar": '# a\nroot ::= "a b" %'}, "line 2, 'root ::= \"a b\" %'"),
         ({"grammar": r'root ::= "\d"'}, "not a known escape"),
         ({"grammar": r'root ::= "\ud800"'}, "not a whole character"),
         ({"grammar": "root ::= " + '("a" ' * 25 + ")*" * 25}, "limit is 24 levels"),

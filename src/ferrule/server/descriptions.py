@@ -55,7 +55,7 @@ def _use(path: Path, digest: str) -> Use | Literal["codec", "unknown"]:
         with contextlib.suppress(Error):
             family_for_file(written, CodecFamily)
             return "codec"
-        tokens = (file := standard(written)).metadata.get("tokenizer.ggml.tokens")
+        tokens = (file := standard(written)).metadata.get("tokenizer.ggml.tokens", ())
         return language_model(model_settings(file, len(tokens) if _is_array(tokens) else 0)).use
     return "unknown"
 

@@ -206,7 +206,7 @@ def _release(files: Iterable[Path]) -> list[Path]:
     """Delete what is ours among the files that no name leads to any more, and return the rest of them."""
     unused = {file for file in set(files) - records.in_use() if file.is_file()}
     if not records.all_known():
-        unused -= set(filter(blobs.is_ours, unused))  # they cannot be made again, and are pruned later
+        unused = {file for file in unused if not blobs.is_ours(file)}  # those cannot be made again
     made = {file for file in unused if blobs.is_ours(file) or conversions.is_ours(file)}
     downloaded = set(filter(receipts.is_ours, unused - made))
     for file in made:

@@ -33,7 +33,10 @@ def to_lark(text: str) -> str:
     try:
         lark = gbnf_to_lark(plain)
     except Exception as error:  # the converter raises nothing more exact
-        raise _invalid(" ".join(_RENAMED.sub(r"\1", str(error)).split())) from None
+        if place := re.match(r"(?s)(.*?) at line (\d+), ", str(error)):  # it goes on to quote what was respelled
+            line = text.split("\n")[int(place[2]) - 1]
+            raise _invalid(f"{place[1]} in line {place[2]}, {line.strip()!r}") from None
+        raise _invalid(_RENAMED.sub(r"\1", str(error))) from None
     # A grammar with no recursion is a regular expression. As one it is exact; in parts, each takes all that it can.
     if re.findall(r"(?<![\w-])[a-z][\w-]*", _LITERAL.sub("", lark)) == ["llguidance", "start"]:
         return re.sub("(?m)^start:", "start: WHOLE_REPLY_\nWHOLE_REPLY_:", lark)

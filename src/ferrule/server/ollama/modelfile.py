@@ -15,6 +15,7 @@ def parameters(preset: Preset) -> list[tuple[str, object]]:
 def modelfile(model: Model) -> str:
     """Whatever is not spelled out, such as an adapter or a licence, comes along with FROM."""
     preset, listed = model.preset, parameters(model.preset)
+    groups: list[list[tuple[str, object]]]
     groups = [[(word, text)] for word, text in (("TEMPLATE", preset.template), ("SYSTEM", preset.system)) if text]
     groups += [[("RENDERER", preset.renderer)]] if preset.renderer else []
     groups += [[(f"PARAMETER {name}", each) for name, each in listed if name == own] for own in preset.parameters]

@@ -68,7 +68,7 @@ Item = Annotated[
 ]
 
 
-_OUTPUT = TypeAdapter[_Message | _Thought | _Call](Item)
+_OUTPUT = TypeAdapter[Any](Item)
 
 
 class _Function(Function):
