@@ -23,6 +23,12 @@ def test_map(backend, shape):
     check_against_reference(backend, result, one_run(19), x=normal(19, *shape), y=normal(19, *shape, seed=1) + 9)
 
 
+def test_merged_maps_whose_first_input_is_a_vector(backend):
+    inner = build.elementwise(lambda a: a + 1, build.floats("x", 7))
+    result = build.elementwise(lambda a, b: a * b, inner, build.parameter(vector(7), 7))
+    check_against_reference(backend, result, one_run(5), x=normal(5, 7))
+
+
 def test_logarithm_slices_and_one_number_for_a_row(backend):
     x = build.floats("x", 3, 40)
     result = build.elementwise(lambda a, b: log(a) * b, build.part(x, 3, 35), build.part(x, 39, 1))

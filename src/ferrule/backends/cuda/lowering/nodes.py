@@ -62,14 +62,13 @@ class Lowering(Listing):
             case ops.Slice(start):
                 self.in_strips(rowwise.slice_rows, rows, end, *given, start, node.inputs[0].shape[-1])
             case ops.Map(expression):
-                source = self._fused.get(node)
-                operands = tuple(
-                    (_origin(each, node, source or node.inputs[0]), self._made.get(each)) for each in node.inputs
-                )
+                source = self._fused.get(node)  # merging may have put a vector first
+                own = source or next(each for each in node.inputs if each.axis and each.shape == node.shape)
+                operands = tuple((_origin(each, node, own), self._made.get(each)) for each in node.inputs)
                 end = end._replace(then=expression, operands=operands)
                 if source:
                     return self._lower(source, end)
-                self.in_strips(rowwise.map_rows, rows, end, given[0], 1)
+                self.in_strips(rowwise.map_rows, rows, end, self._made[own], 1)
             case ops.MatMul() | ops.ExpertMatMul():
                 products.product(self, node, op, end, *given)
             case ops.TopK():
