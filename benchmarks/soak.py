@@ -135,6 +135,7 @@ for outcome, count in sorted(outcomes.items()):
     print_row(outcome, count)
 tenths = [memory[len(memory) * tenth // 10 : len(memory) * (tenth + 1) // 10] for tenth in range(10)]
 print("\nPeak MB in each tenth of the run:", *(f"{max(each):.0f}" for each in tenths))
+print("Least MB, between two models:", *(f"{min(each):.0f}" for each in tenths))
 growth = max(map(max, tenths[5:])) / max(map(max, tenths[:5]))
 print(f"The second half's peak is {growth:.2f} of the first's.")
 if "Traceback" in log:

@@ -1,6 +1,7 @@
 """Set up a virtual environment, then run the linters and the tests in it."""
 
 import argparse
+import platform
 import subprocess
 import sys
 import venv
@@ -15,8 +16,13 @@ programs = folder / ("Scripts" if sys.platform == "win32" else "bin")
 if not programs.exists():
     venv.create(folder, with_pip=True)
 
+# Qualcomm's emulator has wheels only for these systems, which a marker in pyproject.toml cannot tell apart.
+libc, version = platform.libc_ver()
+new_enough = libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 35) and sys.version_info < (3, 15)
+extras = "test,qnn" if new_enough and platform.machine() == "x86_64" else "test"
+
 for program, *arguments in (
-    ["python", "-m", "pip", "install", "--quiet", "--editable", ".[test]"],
+    ["python", "-m", "pip", "install", "--quiet", "--editable", f".[{extras}]"],
     ["ruff", "check", "."],
     ["ruff", "format", "--check", "."],
     ["mypy"],
