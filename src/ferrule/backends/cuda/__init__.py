@@ -11,7 +11,9 @@ def devices(automatic: bool) -> list[Device]:
         return []
     cards = Device("cuda", "NVIDIA's cards", 0, partial(_open, 0))
     if not (find_spec("torch") and find_spec("triton")):
-        return [cards._replace(unavailable='It needs torch and triton, on Linux. Run: pip install "ferrule[cuda]"')]
+        return [
+            cards._replace(unavailable='It needs torch and triton, on Linux. In a clone, run: pip install ".[cuda]"')
+        ]
     import torch
 
     slow = Device("cuda:interpreter", "Triton's interpreter, for tests", 0, partial(_open, None), usual=False)
