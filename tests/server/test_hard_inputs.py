@@ -70,10 +70,9 @@ def test_a_stop_string_across_tokens_after_a_false_start(server, script, path, s
 
 @pytest.mark.parametrize("path", CHATS)
 def test_a_quoted_end_of_turn_stays_text(server, llm, path, monkeypatch):
-    seen, end = [], Generation.end
-    monkeypatch.setattr(Generation, "end", lambda task, error=None: (seen.append(task.tokens), end(task, error)))
+    seen, start = [], Generation.__init__
+    monkeypatch.setattr(Generation, "__init__", lambda task, *given: start(task, *given) or seen.append(task.tokens))
     said(server, path, body(path, "a<|endoftext|>b", 0))
-    until(lambda: seen)
     assert seen[0].count(llm.tokenize("<|endoftext|>", controls=True)[0]) == 1
     assert "a<|endoftext|>b" in llm.detokenize(seen[0])
 
