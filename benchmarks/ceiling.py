@@ -55,7 +55,7 @@ def warm_memory():
 
     llama.cpp touches its whole cache before its timing starts, and Ferrule touches each page when it is needed.
     """
-    allocate(_SIZE, huge_pages=True)[::4096] = 1
+    allocate(2 * _SIZE, huge_pages=True)[::4096] = 1
 
 
 def byte_products_a_second(threads):

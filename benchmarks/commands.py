@@ -9,7 +9,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from ceiling import warm_memory
 from peer import FERRULE, arguments, print_header, print_row
 
 parser = arguments(__doc__)
@@ -20,7 +19,10 @@ args = parser.parse_args()
 def measure(name, *command, repeats=1):
     times, peak = [], 0
     for _ in range(repeats):
-        warm_memory()
+        # In a process of its own, since a child inherits its parent's peak.
+        subprocess.check_call(
+            [sys.executable, "-c", "import ceiling; ceiling.warm_memory()"], cwd=Path(__file__).parent
+        )
         start = time.perf_counter()
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         _, status, usage = os.wait4(subprocess.Popen(list(map(str, command)), **quiet).pid, 0)
