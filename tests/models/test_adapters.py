@@ -1,7 +1,9 @@
 """LoRA against PEFT, and control vectors against llama.cpp."""
 
 import copy
+import json
 
+import httpx
 import numpy as np
 import peft
 import pytest
@@ -11,6 +13,7 @@ from support.families import generative
 from support.models import PROSE, decibels, expected_logits, random_ids
 from support.peer import converted_by_llama_cpp, llama_cpp_predictions
 from support.samples import foreign_file, noise
+from support.server import spawned
 
 import ferrule
 from ferrule.store.resolve import resolve
@@ -108,7 +111,7 @@ def test_a_control_vector_does_what_it_does_in_llama_cpp(family, tmp_path):
     assert decibels(*(each - each.mean(axis=1, keepdims=True) for each in (theirs, ours))) > 45
 
 
-def test_the_command_takes_them(family, tmp_path):
+def test_the_commands_take_them(family, tmp_path):
     (folder, model), vector = family("qwen3"), control_file(tmp_path / "c=1.gguf")
     adapted(model, tmp_path / "lora")
     adapters = [ferrule.LoRA(tmp_path / "lora", 2), ferrule.ControlVector(vector, layers=[2, 3])]
@@ -117,6 +120,14 @@ def test_the_command_takes_them(family, tmp_path):
     assert expected != ferrule.LLM(folder).generate("abc", 30, ignore_eos=True).text
     printed = invoke("run", folder, "abc", "--raw", "--max-tokens", 30, "--ignore-eos", *options).stdout
     assert printed.split() == expected.split()
+
+    plain, changed = (json.loads(invoke("plan", folder, "--json", *each).stdout) for each in ((), options))
+    assert changed["devices"][0]["weight_bytes"] > plain["devices"][0]["weight_bytes"]
+    with spawned(folder, "--alias", "other", *options) as (_, url):
+        body = {"prompt": "abc", "max_tokens": 30, "temperature": 0, "ignore_eos": True}
+        for name in ("", "other"):
+            reply = httpx.post(f"{url}/v1/completions", json=body | {"model": name}, timeout=60, trust_env=False)
+            assert reply.json()["choices"][0]["text"] == expected
 
 
 def test_an_adapter_that_does_not_fit_is_refused(family, tmp_path):

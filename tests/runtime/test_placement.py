@@ -290,6 +290,20 @@ def test_the_cpu_alone_plans_nothing_and_a_plan_loads_nothing(small_model, monke
     assert "blk.0-1  cpu" in invoke("plan", small_model).stdout
 
 
+def test_a_plan_places_the_draft_model_first_as_loading_does(family, monkeypatch):
+    model = family("qwen3")
+    offer(monkeypatch, Card(need(model, monkeypatch) * 3 // 2))
+    options = "--device", "card", "--context", 256
+    assert set(homes(planned(model, *options)).values()) == {"card:0"}
+    layers = planned(model, *options, "--draft", model)["layers"]
+    used = {graph: {each["device"] for each in layers if each["graph"] == graph} for graph in ("draft", "model")}
+    assert used["draft"] == {"card:0"} and "cpu" in used["model"]
+    assert "draft: input to output  card:0" in invoke("plan", model, *options, "--draft", model).stdout
+    assert set(ferrule.LLM(model, "card", context=256, draft=model).device.split(",")) == used["model"]
+    with pytest.raises(ferrule.Error, match="vocabularies differ"):
+        invoke("plan", SMOL, "--draft", model)
+
+
 def test_the_list_of_devices(monkeypatch):
     offer(monkeypatch, Card(), "It has no driver.")
     listed = {

@@ -129,6 +129,7 @@ def test_mistakes_on_the_command_line(files, server, monkeypatch):
         (["--keep-alive", "soon"], "not a duration"),
         (["--alias", "x"], "first MODEL"),
         (["--draft", "x"], "first MODEL"),
+        (["--lora", "x"], "first MODEL"),
         (["--cache-type", "q4_0"], "Unknown cache type"),
         (["--device", "gpu"], "Unknown device"),
         (["--allow-origin", "localhost:3000"], "scheme"),

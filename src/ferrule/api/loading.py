@@ -110,21 +110,27 @@ def place_model(
     return placement
 
 
+def shared_tokens(small: Opened, large: Opened) -> int:
+    """How many tokens the small model can guess for the large one. It is an error if it cannot draft at all."""
+    if other := next((each for each in (large, small) if each.use != "generate"), None):
+        raise Error(f"{other.settings.file.path.name} does not generate text, so it has no part in drafting.")
+    pairs = list(zip(*(each.settings.file.metadata[_TOKENS] for each in (large, small)), strict=False))
+    if sum(a != b for a, b in pairs) > len(pairs) // 50:  # relatives differ in their control tokens
+        raise Error(
+            f"{small.settings.file.path.name} cannot draft for {large.settings.file.path.name}, because their "
+            "vocabularies differ. Choose a smaller model of the same family."
+        )
+    return len(pairs)
+
+
 def load_draft(
     path: Path, large: Opened, backends: Sequence[Backend], demand: Demand, cache_type: str | None
 ) -> tuple[DraftModel, dict[Backend, int]]:
     """Also the memory that it has yet to take."""
     with open_model(path, None, cache_type) as small:
-        if other := next((each for each in (large, small) if each.use != "generate"), None):
-            raise Error(f"{other.settings.file.path.name} does not generate text, so it has no part in drafting.")
-        pairs = list(zip(*(each.settings.file.metadata[_TOKENS] for each in (large, small)), strict=False))
-        if sum(a != b for a, b in pairs) > len(pairs) // 50:  # relatives differ in their control tokens
-            raise Error(
-                f"{path.name} cannot draft for {large.settings.file.path.name}, because their vocabularies differ. "
-                "Choose a smaller model of the same family."
-            )
+        tokens = shared_tokens(small, large)
         placement = place(small.graph, backends, demand)
         context = fitting_context(placement, small.settings.context, asked_for=False)
         scheduler = scheduler_for(placement, min(demand.rows, READING_ROWS), _DRAFT_IDLE_BYTES)
         promised = {backend: usage.working + usage.state for backend, usage in placement.usage.items()}
-        return DraftModel(scheduler, len(pairs), context), promised
+        return DraftModel(scheduler, tokens, context), promised

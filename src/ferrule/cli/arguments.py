@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,6 +24,10 @@ Draft = Annotated[
 ]
 CacheType = Annotated[str | None, typer.Option(help="Of keys and values: F16, or Q8_0 for about half the memory.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def repeated(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{help} Can be repeated.")
 
 
 def byte_count(text: str) -> int:

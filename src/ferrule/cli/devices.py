@@ -7,7 +7,7 @@ from ferrule.cli.display import print_table, printable, size_text
 
 
 def devices(as_json: Json = False) -> None:
-    """List the devices that are present, their memory, and why any cannot be used."""
+    """List the devices, their memory, and why any cannot be used."""
     from ferrule.runtime.devices import KINDS, devices_of
 
     automatic = {each.name for kind in KINDS for each in devices_of(kind, automatic=True)}

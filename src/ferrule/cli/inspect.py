@@ -17,7 +17,7 @@ _ITEMS_SHOWN, _LETTERS_SHOWN = 6, 100
 
 
 def inspect(model: Model, as_json: Json = False) -> None:
-    """Show a model's file type, metadata, tensors and the memory that it needs."""
+    """Show a model's type, metadata, tensors and memory use."""
     from ferrule import gguf
     from ferrule.store.resolve import resolve
 

@@ -72,7 +72,7 @@ def _ferrule(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Convert and run GGUF models."""
+    """Convert, quantize, run and serve GGUF models."""
 
 
 def _unwind(number: int, frame: object) -> NoReturn:
@@ -111,4 +111,4 @@ def main() -> None:
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
     except MemoryError:
-        _fail("Out of memory. Close other programs, or choose a smaller model or file type.")
+        _fail("Out of memory. Close other programs, lower --context, or choose a smaller model or file type.")

@@ -6,24 +6,23 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ferrule.cli.arguments import CacheType, Context, Device, Json, Model, Threads
+from ferrule.cli.arguments import Draft, Json, Model
 from ferrule.cli.display import print_table, size_text
+from ferrule.cli.loading import Loading, with_loading
 
 Unit = dict[str, Any]  # an entry of the plan's "layers"
 
 
-def plan(
-    model: Model,
-    device: Device = "auto",
-    threads: Threads = None,
-    context: Context = None,
-    cache_type: CacheType = None,
-    as_json: Json = False,
-) -> None:
-    """Show which layer would go to which device, why, and the memory that each would take. No weights are loaded."""
+@with_loading
+def plan(model: Model, draft: Draft = None, as_json: Json = False, *, loading: Loading) -> None:
+    """Show which layer would go to which device, and why.
+
+    It also gives the memory that each device would take. No weights are loaded.
+    """
     from ferrule.api.planning import describe_plan
 
-    facts = describe_plan(model, device, threads, context, cache_type)
+    place = loading.device, loading.threads, loading.context
+    facts = describe_plan(model, *place, loading.cache_type, loading.adapters(), draft)
     if as_json:
         print(json.dumps(facts, indent=2))
         return
@@ -38,7 +37,8 @@ def plan(
 
 
 def _layer_rows(units: list[Unit]) -> Iterator[tuple[str, ...]]:
-    for label, members in _model_rows(units) if units[0]["graph"] == "model" else _codec_rows(units):
+    model, others = ([unit for unit in units if (unit["graph"] == "model") is wanted] for wanted in (True, False))
+    for label, members in (*_graph_rows(others), *_model_rows(model)):
         first, size = members[0], sum(unit["weight_bytes"] for unit in members)
         reasons = (f"no room on {r['device']}" if r["cause"] == "room" else r["text"] for r in first["passed_by"])
         yield label, first["device"], size_text(size), "; ".join(reasons) or "first choice"
@@ -61,7 +61,8 @@ def _model_rows(units: list[Unit]) -> Iterator[tuple[str, list[Unit]]]:
         yield f"{_ranges(name for unit in members for name in unit['layers'])} {part}".strip(), members
 
 
-def _codec_rows(units: list[Unit]) -> Iterator[tuple[str, list[Unit]]]:
+def _graph_rows(units: list[Unit]) -> Iterator[tuple[str, list[Unit]]]:
+    """Of a codec's graphs, or a draft model."""
     for (graph, _), run in itertools.groupby(units, lambda unit: (unit["graph"], _fate(unit))):
         members = list(run)
         yield f"{graph}: {' to '.join(dict.fromkeys((members[0]['layers'][0], members[-1]['layers'][-1])))}", members

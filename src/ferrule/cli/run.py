@@ -9,19 +9,21 @@ from typing import Annotated, Any
 import typer
 
 from ferrule.base.errors import Error
-from ferrule.cli.arguments import CacheType, Context, Device, Draft, Model, Threads, assignment
+from ferrule.cli.arguments import Draft, Model, assignment, repeated
 from ferrule.cli.display import note, read_text
+from ferrule.cli.loading import Loading, with_loading
 
 
 def _option(help: str, *names: str) -> Any:
     return typer.Option(*names, help=help, show_default=False)
 
 
+@with_loading
 def run(
     command: typer.Context,
     model: Model,
     prompt: Annotated[
-        list[str] | None, typer.Argument(metavar="[PROMPT]", help="Without one, chat. Piped input is added to it.")
+        list[str] | None, typer.Argument(metavar="PROMPT", help="Without one, chat. Piped input is added to it.")
     ] = None,
     raw: Annotated[bool, _option("Continue the prompt as it is, with no chat template.", "--raw")] = False,
     system: Annotated[str | None, _option("The system message.")] = None,
@@ -34,11 +36,11 @@ def run(
     repeat_last_n: Annotated[int, _option("How many tokens count as recent: 64 by default, and -1 for all.")] = 64,
     presence_penalty: Annotated[float, _option("Lower the logit of each token that the reply has used.")] = 0,
     frequency_penalty: Annotated[float, _option("The same, for each time that it was used.")] = 0,
-    logit_bias: Annotated[list[str] | None, _option("ID=AMOUNT: add to a token's logit. Can be repeated.")] = None,
+    logit_bias: Annotated[list[str] | None, repeated("ID=AMOUNT", "Add to a token's logit.")] = None,
     seed: Annotated[int | None, _option("The same seed gives the same reply.")] = None,
-    stop: Annotated[list[str] | None, _option("End the reply before this text. Can be repeated.")] = None,
+    stop: Annotated[list[str] | None, repeated("TEXT", "End the reply before this text.")] = None,
     ignore_eos: Annotated[bool, _option("Go on past the end of the model's turn.", "--ignore-eos")] = False,
-    speculate: Annotated[bool, _option("Check several tokens at once where the reply repeats something.")] = True,
+    speculate: Annotated[bool, _option("Guess ahead, which is faster. The reply is the same either way.")] = True,
     schema: Annotated[Path | None, _option("A file with a JSON Schema, which the reply keeps to.")] = None,
     regex: Annotated[str | None, _option("A regular expression, which the whole reply matches.")] = None,
     grammar: Annotated[Path | None, _option("A file with a grammar in GBNF, which the reply keeps to.")] = None,
@@ -48,18 +50,11 @@ def run(
         bool | None, _option("Whether to reason first. By default, as the model's template has it.")
     ] = None,
     verbose: Annotated[bool, _option("Report each reply's token counts and speed.", "--verbose")] = False,
-    lora: Annotated[list[str] | None, _option("PATH[=SCALE]: a LoRA, as GGUF or PEFT. Can be repeated.")] = None,
-    control_vector: Annotated[list[str] | None, _option("PATH[=SCALE]: a control vector. Can be repeated.")] = None,
-    control_layers: Annotated[str | None, _option("FIRST-LAST: the layers that control vectors apply to.")] = None,
-    device: Device = "auto",
-    threads: Threads = None,
-    context: Context = None,
-    cache_type: CacheType = None,
     draft: Draft = None,
+    *,
+    loading: Loading,
 ) -> None:
     """Answer a prompt, or chat."""
-    from ferrule.api.llm import LLM
-    from ferrule.cli.adapters import named_adapters
     from ferrule.cli.conversation import Conversation
     from ferrule.runtime.options import OptionNames, Options
     from ferrule.text.grammar import Structure
@@ -92,13 +87,12 @@ def run(
     Options.of(options, vocabulary=sys.maxsize)  # a slip should not cost a download first
     Structure.of(options["schema"], regex, options["grammar"])
     Toolbox.of(options["tools"], tool_choice, parallel=True)
-    adapters = named_adapters(lora or [], control_vector or [], control_layers)
     typed = sys.stdin is not None and sys.stdin.isatty()
     text, piped = " ".join(prompt or []), "" if typed or sys.stdin is None else _piped_text(raw)
     text = text + piped if raw else "\n\n".join(part for part in (text, piped.strip("\n")) if part.strip())
     if not text and (prompt or not typed):
         raise Error("The prompt is empty. Give one as an argument, pipe one in, or run this in a terminal to chat.")
-    with LLM(model, device, threads, context, adapters=adapters, draft=draft, cache_type=cache_type) as llm:
+    with loading.open(model, draft) as llm:
         for name in llm.preset.options:  # a stored model's parameters come before this command's defaults
             if getattr(command.get_parameter_source(name), "name", None) == "DEFAULT":
                 del options[name]  # type: ignore[misc]

@@ -5,14 +5,16 @@ from typing import Annotated
 import typer
 
 from ferrule.base.errors import Error, whole_number
-from ferrule.cli.arguments import CacheType, Context, Device, Threads
+from ferrule.cli.arguments import repeated
+from ferrule.cli.loading import Loading, with_loading
 
 _Names = list[str] | None
 
 
+@with_loading
 def serve(
     models: Annotated[
-        _Names, typer.Argument(metavar="[MODEL]...", help="Loaded now. Stored models are served too, on demand.")
+        _Names, typer.Argument(metavar="MODEL...", help="Loaded now. Stored models are served too, on demand.")
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 11434,
@@ -25,21 +27,22 @@ def serve(
     keep_alive: Annotated[
         str | None, typer.Option(help="How long an idle model stays, such as 30m. By default 5m, but a MODEL stays.")
     ] = None,
-    alias: Annotated[_Names, typer.Option(help="Another name for the first MODEL. Can be repeated.")] = None,
-    allow_host: Annotated[_Names, typer.Option(help="A name that clients may reach it by. Can be repeated.")] = None,
+    alias: Annotated[_Names, repeated("NAME", "Another name for the first MODEL.")] = None,
+    allow_host: Annotated[_Names, repeated("NAME", "A name that clients may reach it by.")] = None,
     allow_origin: Annotated[
-        _Names, typer.Option(help="Let pages of this origin call it, such as http://localhost:3000. Can be repeated.")
+        _Names, repeated("ORIGIN", "Let pages of this origin call it, such as http://localhost:3000.")
     ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Log each request.")] = False,
-    device: Device = "auto",
-    threads: Threads = None,
-    context: Context = None,
-    cache_type: CacheType = None,
     draft: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A smaller model that guesses ahead for the first MODEL.")
     ] = None,
+    *,
+    loading: Loading,
 ) -> None:
-    """Serve the OpenAI, Ollama and Anthropic APIs, and a chat page."""
+    """Serve the OpenAI, Ollama and Anthropic APIs, and a chat page.
+
+    Adapters apply to the first MODEL's weights, under whatever name they are asked for.
+    """
     from ferrule.api.loading import CACHE_TYPES, chosen
     from ferrule.models.assembly import LONGEST_CONTEXT
     from ferrule.server import process
@@ -62,11 +65,12 @@ def serve(
         max_queue=max_queue,
         max_loaded=max_loaded,
         keep_alive=None if keep_alive is None else duration(keep_alive),
-        device=device,
-        threads=threads,
-        context=None if context is None else whole_number("--context", context, 1, LONGEST_CONTEXT),
-        cache_type=chosen("cache type", cache_type, CACHE_TYPES),
+        device=loading.device,
+        threads=loading.threads,
+        context=None if loading.context is None else whole_number("--context", loading.context, 1, LONGEST_CONTEXT),
+        cache_type=chosen("cache type", loading.cache_type, CACHE_TYPES),
         draft=draft,
+        adapters=loading.adapters(),
         verbose=verbose,
     )
     process.serve(settings)

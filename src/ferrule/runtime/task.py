@@ -42,7 +42,10 @@ class Task:
 
     def out_of_memory(self) -> Error | None:
         """The cache cannot grow to hold its tokens. Returns the error to end with, if that is a failure."""
-        return Error(f"Out of memory: the cache for {len(self.tokens):,} tokens does not fit beside this model.")
+        return Error(
+            f"Out of memory: the cache for {len(self.tokens):,} tokens does not fit beside this model. "
+            f"--cache-type Q8_0 about halves it, and on a GPU, --context {len(self.tokens)} or more keeps room for it."
+        )
 
     def end(self, error: BaseException | None = None) -> None:
         self.error = error

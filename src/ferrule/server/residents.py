@@ -56,7 +56,7 @@ class Residents:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
         self._open: dict[object, Resident[Any]] = {}  # those that take new requests, loaded or not yet
-        self.drafts: dict[Path, Model] = {}  # by the file of the model that each guesses for
+        self.extras: dict[Path, dict[str, Any]] = {}  # a draft model and adapters, by the file that they are for
         self.in_memory: list[Resident[Any]] = []
         self._one_at_a_time, self._changed = asyncio.Lock(), asyncio.Event()
         self._closing: set[asyncio.Future[None]] = set()
@@ -111,10 +111,8 @@ class Residents:
             return Codec(model, settings.device, settings.threads)
         # Names that share weights share a batch and a cache, so each request brings its own name's preset.
         bare = replace(model, preset=Preset(template=model.preset.template, renderer=model.preset.renderer))
-        draft = self.drafts.get(model.path)
-        return LLM(
-            bare, settings.device, settings.threads, settings.context, draft=draft, cache_type=settings.cache_type
-        )
+        place, extras = (settings.device, settings.threads, settings.context), self.extras.get(model.path, {})
+        return LLM(bare, *place, cache_type=settings.cache_type, **extras)
 
     async def _make_room(self, newcomer: Resident[Any]) -> None:
         """An idle model goes first. A busy one takes no more requests, which queue behind the newcomer."""

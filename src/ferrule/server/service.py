@@ -14,6 +14,7 @@ from starlette.requests import HTTPConnection
 
 from ferrule.base.errors import Error
 from ferrule.gguf.layout import SHARD_NAME
+from ferrule.server.descriptions import is_codec
 from ferrule.server.errors import Refusal
 from ferrule.server.metrics import Metrics
 from ferrule.server.residents import Loaded, Resident, Residents, Result
@@ -38,10 +39,11 @@ class Service:
         self.named = [_titled(locate(model)) for model in settings.models]
         if settings.aliases and not self.named:
             raise Error("--alias gives another name to the first MODEL, so name one.")
-        if settings.draft is not None:
-            if not self.named:
-                raise Error("--draft guesses ahead for the first MODEL, so name one.")
-            self.residents.drafts[self.named[0].path] = locate(settings.draft)
+        if settings.draft is not None or settings.adapters:
+            if not self.named or is_codec(self.named[0]):
+                raise Error("--draft, --lora and --control-vector are for the first MODEL, so name a language model.")
+            draft = None if settings.draft is None else locate(settings.draft)
+            self.residents.extras[self.named[0].path] = {"draft": draft, "adapters": settings.adapters}
         self._own: dict[str, Model] = {}
         for model in self.named + [replace(self.named[0], name=alias) for alias in settings.aliases]:
             if (other := self._own.setdefault(names.key(model.name), model)).files != model.files:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ferrule.base.errors import Error
+from ferrule.convert.adapters import Adapter
 
 MOST_BODY_BYTES = 32 << 20
 # In a body, as bounds on its objects and lists, its keys and its values. While they are parsed, no other thread runs.
@@ -45,6 +46,7 @@ class Settings:
     context: int | None = None
     cache_type: str | None = None
     draft: str | None = None  # for the first model
+    adapters: Sequence[Adapter] = ()  # likewise
     verbose: bool = False
 
 
