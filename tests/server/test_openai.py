@@ -1,5 +1,6 @@
 """OpenAI's own client, checking every answer against its types."""
 
+import asyncio
 import json
 
 import jsonschema
@@ -244,11 +245,11 @@ def test_what_codex_sends(server, script):
 def test_stored_responses_are_bounded_and_the_least_used_go():
     store = ResponseStore(1000)
     for number in range(30):
-        store.add({"id": str(number)}, [{"content": "x" * 200}])
-        store.conversation("0")
-    assert store.response("29") == b'{"id":"29"}'
+        asyncio.run(store.add({"id": str(number)}, [{"content": "x" * 200}]))
+        asyncio.run(store.conversation("0"))
+    assert asyncio.run(store.response("29")) == b'{"id":"29"}'
     with pytest.raises(Refusal, match="not found"):
-        store.response("26")
+        asyncio.run(store.response("26"))
 
 
 def test_models(server):

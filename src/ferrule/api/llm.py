@@ -31,7 +31,7 @@ from ferrule.base.errors import Error, whole_number
 from ferrule.convert.adapters import Adapter
 from ferrule.models.assembly import LONGEST_CONTEXT, Use
 from ferrule.runtime.devices import open_devices
-from ferrule.runtime.engine import Engine
+from ferrule.runtime.engine import IDLE_TOKENS, Engine
 from ferrule.runtime.generation import Generation
 from ferrule.runtime.options import ExtraNames, OptionNames, Options, TemplateNames
 from ferrule.runtime.replies import Piece, Reply
@@ -57,6 +57,7 @@ class LLM:
     `chunk` is the most tokens in one step, which bounds how long a prompt holds up replies under way. `adapters` are
     paths, `LoRA`s or `ControlVector`s. `pooling` ("mean", "cls" or "last") loads any model for `embed`.
     `draft` is a smaller model that guesses ahead. `cache_type` "Q8_0" keeps keys and values in about half the memory.
+    `idle_tokens` bounds what the cache keeps of finished requests, which is never over 1 GiB.
     """
 
     def __init__(
@@ -71,9 +72,10 @@ class LLM:
         pooling: str | None = None,
         draft: Named | None = None,
         cache_type: str | None = None,
+        idle_tokens: int = IDLE_TOKENS,
     ) -> None:
         backends = open_devices(device, threads)
-        chunk = whole_number("chunk", chunk, 1, 8192)
+        chunk, idle_tokens = whole_number("chunk", chunk, 1, 8192), whole_number("idle_tokens", idle_tokens, 0)
         context = None if context is None else whole_number("context", context, 1, LONGEST_CONTEXT)
         pooled, cache_type = chosen("pooling", pooling, POOLINGS), chosen("cache type", cache_type, CACHE_TYPES)
         adapters = adapters if isinstance(adapters, Iterable) and not isinstance(adapters, str) else [adapters]
@@ -88,7 +90,7 @@ class LLM:
             )
             placement = place_model(opened, device, devices_for(opened, device, backends), demand, promised)
             self.context = fitting_context(placement, settings.context, asked_for=context is not None)
-            self._engine = Engine(placement, chunk, guesser)
+            self._engine = Engine(placement, chunk, guesser, idle_tokens)
         self.device, self._result_width = placement.device, graph.result.size
         self.vocabulary_size = self._tokenizer.size
         self._prompter = Prompter(self.metadata, self._tokenizer, self.context, self.preset)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule.base.errors import Error
-from ferrule.graph.ops import Store
+from ferrule.graph.ops import PAGE_TOKENS, Store
 from ferrule.runtime.draft_model import DraftModel
 from ferrule.runtime.pages import PagePool
 from ferrule.runtime.placement.parts import Placement
@@ -20,14 +20,17 @@ from ferrule.runtime.task_queue import TaskQueue
 from ferrule.runtime.whole_texts import WholeTexts
 
 IDLE_CACHE_BYTES = 1 << 30  # past this, old prefixes are overwritten before more memory is taken
+IDLE_TOKENS = 1 << 20  # and past this
 _MOST_SNAPSHOTS = 2 * MOST_RUNNING
 
 
 class Engine:
     """Any thread may submit tasks. They all run on the engine's own, where Ctrl-C cannot leave a step half done."""
 
-    def __init__(self, placement: Placement, chunk: int, draft_model: DraftModel | None = None) -> None:
-        self._scheduler: TaskQueue | None = scheduler_for(placement, chunk, IDLE_CACHE_BYTES, draft_model)
+    def __init__(
+        self, placement: Placement, chunk: int, draft_model: DraftModel | None = None, idle_tokens: int = IDLE_TOKENS
+    ) -> None:
+        self._scheduler: TaskQueue | None = scheduler_for(placement, chunk, IDLE_CACHE_BYTES, draft_model, idle_tokens)
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._arrivals: list[Task] = []
@@ -84,7 +87,11 @@ class Engine:
 
 
 def scheduler_for(
-    placement: Placement, chunk: int, idle_bytes: int, draft_model: DraftModel | None = None
+    placement: Placement,
+    chunk: int,
+    idle_bytes: int,
+    draft_model: DraftModel | None = None,
+    idle_tokens: int = IDLE_TOKENS,
 ) -> TaskQueue:
     graph, program, sizes = placement.graph, placement.compile(), placement.graph.piece_bytes
     if graph.needs_whole_sequences:
@@ -95,7 +102,7 @@ def scheduler_for(
     def created(store: Store) -> int:
         return stocks[store].created if store in stocks else 0
 
-    def allowance(store: Store, most_idle: int = 1 << 14) -> Allowance:
+    def allowance(store: Store, most_idle: int = IDLE_TOKENS // PAGE_TOKENS) -> Allowance:
         room, size = placement.room(store, created), sizes.get(store, 1)
         return Allowance(room, min(idle_bytes // size // len(sizes), room() // 4 // len(sizes), most_idle))
 
@@ -103,7 +110,9 @@ def scheduler_for(
         if store in sizes:
             program.copy(store, source, destination)
 
-    pages = PagePool(allowance(Store.PAGES), copy, graph.window, allowance(Store.WINDOW_PAGES))
+    pages = PagePool(
+        allowance(Store.PAGES, idle_tokens // PAGE_TOKENS), copy, graph.window, allowance(Store.WINDOW_PAGES)
+    )
     slots = Slots(allowance(Store.SLOTS, _MOST_SNAPSHOTS), copy) if Store.SLOTS in sizes else None
     stocks.update({Store.PAGES: pages.pages, Store.WINDOW_PAGES: pages.window_parts})
     if slots:

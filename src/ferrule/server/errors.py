@@ -33,6 +33,10 @@ class Refusal(Error):
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It may be raised in another process."""
+        return Refusal, (self.status, str(self)), vars(self)
+
 
 def as_refusal(error: Exception) -> Refusal:
     match error:

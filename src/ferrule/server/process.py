@@ -12,12 +12,9 @@ from typing import Any
 
 import uvicorn
 
-from ferrule.api.codec import Codec
-from ferrule.api.llm import LLM
 from ferrule.base.errors import Error
 from ferrule.runtime.devices import open_devices
 from ferrule.server.app import build_app
-from ferrule.server.descriptions import is_codec
 from ferrule.server.guards import is_loopback
 from ferrule.server.service import Service
 from ferrule.server.settings import DRAIN_SECONDS, MOST_BODY_BYTES, Settings
@@ -37,6 +34,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             build_app(self.service, loopback=is_loopback(host)),
             lifespan="off",
+            http="h11",  # the same parser and limits, whether or not Ray has brought httptools
             log_config=None,
             access_log=settings.verbose,
             server_header=False,
@@ -51,9 +49,7 @@ class Server(uvicorn.Server):
         for model in self.service.named[: self.service.settings.max_loaded]:
             if self.should_exit:
                 return
-            kind: Any = Codec if is_codec(model) else LLM
-            async with self.service.use(model, kind):
-                pass
+            await self.service.load(model)
         await super().startup([self._listener])
         _log.info("Serving on %s", self.url)
 
@@ -77,7 +73,7 @@ def serve(settings: Settings) -> None:
     asyncio.run(server.serve())
 
 
-def _listen(settings: Settings) -> socket.socket:
+def listening_address(settings: Settings) -> tuple[socket.AddressFamily, Any]:
     host, port = settings.host.strip("[]"), settings.port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -88,6 +84,11 @@ def _listen(settings: Settings) -> socket.socket:
     family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
     if not settings.api_key and not is_loopback(str(address[0])):
         raise Error(f"Other machines can reach {host}, so a key is required. Give --api-key, or set FERRULE_API_KEY.")
+    return family, address
+
+
+def _listen(settings: Settings) -> socket.socket:
+    (family, address), host, port = listening_address(settings), settings.host, settings.port
     try:
         listener = socket.create_server(address, family=family)
     except OSError as error:

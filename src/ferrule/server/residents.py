@@ -112,7 +112,7 @@ class Residents:
         # Names that share weights share a batch and a cache, so each request brings its own name's preset.
         bare = replace(model, preset=Preset(template=model.preset.template, renderer=model.preset.renderer))
         place, extras = (settings.device, settings.threads, settings.context), self.extras.get(model.path, {})
-        return LLM(bare, *place, cache_type=settings.cache_type, **extras)
+        return LLM(bare, *place, cache_type=settings.cache_type, idle_tokens=settings.idle_tokens, **extras)
 
     async def _make_room(self, newcomer: Resident[Any]) -> None:
         """An idle model goes first. A busy one takes no more requests, which queue behind the newcomer."""

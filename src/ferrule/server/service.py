@@ -12,6 +12,8 @@ from fastapi import Depends
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import HTTPConnection
 
+from ferrule.api.codec import Codec
+from ferrule.api.llm import LLM
 from ferrule.base.errors import Error
 from ferrule.gguf.layout import SHARD_NAME
 from ferrule.server.descriptions import is_codec
@@ -50,7 +52,7 @@ class Service:
                 raise Error(f"{other.path} and {model.path} would both be called {model.name}. Rename one.")
 
     async def models(self) -> list[Model]:
-        stored = await run_in_threadpool(catalog.models)
+        stored = [] if self.settings.replicated else await run_in_threadpool(catalog.models)
         return [*self._own.values(), *(model for model in stored if names.key(model.name) not in self._own)]
 
     def own(self, name: str) -> Model | None:
@@ -64,10 +66,17 @@ class Service:
                 raise Refusal(400, "The request must name a model. /v1/models lists them.", param="model")
             return self.named[0]
         try:
+            if self.settings.replicated and not self.own(name):
+                raise catalog.NotFound(f"The model {name!r:.100} is not served here.")
             return self.own(name) or await run_in_threadpool(catalog.find, name)
         except catalog.NotFound as error:
             served = ", ".join(model.name for model in self._own.values())
             raise catalog.NotFound(f"{error} This server was started with: {served}." if served else error) from None
+
+    async def load(self, model: Model) -> None:
+        kind: Any = Codec if is_codec(model) else LLM
+        async with self.use(model, kind):
+            pass
 
     async def tokenizing(self, work: Callable[..., Result], *arguments: Any) -> Result:
         return await anyio.to_thread.run_sync(work, *arguments, limiter=self._tokenizing)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ferrule.base.errors import Error
 from ferrule.convert.adapters import Adapter
+from ferrule.runtime.engine import IDLE_TOKENS
 
 MOST_BODY_BYTES = 32 << 20
 # In a body, as bounds on its objects and lists, its keys and its values. While they are parsed, no other thread runs.
@@ -47,6 +48,8 @@ class Settings:
     cache_type: str | None = None
     draft: str | None = None  # for the first model
     adapters: Sequence[Adapter] = ()  # likewise
+    idle_tokens: int = IDLE_TOKENS
+    replicated: bool = False  # as one of several servers, whose stores may differ, it has only `models`
     verbose: bool = False
 
 

@@ -8,12 +8,13 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import partial
 
 import anyio
-from fastapi import Request, Response
+from fastapi import Depends, Request, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
 from ferrule.base.errors import Error
 from ferrule.server.conversations import Message
+from ferrule.server.errors import Refusal
 from ferrule.server.ollama.listing import Naming
 from ferrule.server.service import Served, Service
 from ferrule.server.shapes import Many, Object, Shape, Texts
@@ -21,7 +22,14 @@ from ferrule.server.transport import Chunks, Json, Lines, body_chunks, line, new
 from ferrule.store import catalog
 from ferrule.store.catalog import Progress
 
+
+async def _check_one_store(service: Served) -> None:
+    if service.settings.replicated:
+        raise Refusal(403, "This would change the store of only one replica. Name the model when the server starts.")
+
+
 router = new_router()
+router.dependencies.append(Depends(_check_one_store))
 _REPORT_SECONDS = 0.1
 
 

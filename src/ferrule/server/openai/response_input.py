@@ -160,7 +160,7 @@ class ResponseRequest(Shape):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return Ask(self.model, [system + messages], options, DEFAULTS, self.reasoning.effort)
 
-    def messages(self, stored: ResponseStore) -> list[Object]:
+    async def messages(self, stored: ResponseStore) -> list[Object]:
         """An assistant's reasoning, text and calls are separate items, and one message."""
         messages: list[Object] = []
 
@@ -169,7 +169,7 @@ class ResponseRequest(Shape):
                 messages.append({"role": "assistant", "content": ""})
             return messages[-1]
 
-        for item in self._items(stored):
+        for item in await self._items(stored):
             if isinstance(item, _Thought):
                 if text := text_of(item.content or item.summary):
                     turn("reasoning", "content", "tool_calls")["reasoning"] = text
@@ -184,8 +184,9 @@ class ResponseRequest(Shape):
                 messages.append({"role": item.role, "content": text_of(item.content)})
         return messages
 
-    def _items(self, stored: ResponseStore) -> Iterator[_Message | _Thought | _Call | _Result]:
-        outputs = stored.outputs([item.id for item in self.input if isinstance(item, _Reference)])
+    async def _items(self, stored: ResponseStore) -> Iterator[_Message | _Thought | _Call | _Result]:
+        references = [item.id for item in self.input if isinstance(item, _Reference)]
+        outputs = await stored.outputs(references) if references else {}
         known = {key: _OUTPUT.validate_python(each) for key, each in outputs.items()}
         return (known[item.id] if isinstance(item, _Reference) else item for item in self.input)
 

@@ -33,12 +33,12 @@ async def create_response(body: ResponseRequest, service: Served) -> Response:
 
 @router.get("/responses/{key}")
 async def stored_response(key: str, service: Served) -> Response:
-    return Response(service.responses.response(key), media_type=Json.media_type)
+    return Response(await service.responses.response(key), media_type=Json.media_type)
 
 
 @router.delete("/responses/{key}")
 async def delete_response(key: str, service: Served) -> Response:
-    service.responses.delete(key)
+    await service.responses.delete(key)
     return Json({"id": key, "object": "response", "deleted": True})
 
 
@@ -50,8 +50,8 @@ async def _chunks(service: Service, body: ResponseRequest) -> Chunks:
 
 
 async def _events(service: Service, body: ResponseRequest) -> AsyncGenerator[list[Object], None]:
-    earlier = service.responses.conversation(body.previous_response_id) if body.previous_response_id else []
-    messages, pieces = earlier + body.messages(service.responses), []
+    earlier = await service.responses.conversation(body.previous_response_id) if body.previous_response_id else []
+    messages, pieces = earlier + await body.messages(service.responses), []
     async with answering(service, body.ask(messages), stream=body.stream) as answer:
         writer = _Writer(body, answer)
         yield [{"type": f"response.{name}", "response": writer.response()} for name in ("created", "in_progress")]
@@ -70,7 +70,7 @@ async def _events(service: Service, body: ResponseRequest) -> AsyncGenerator[lis
     if reply.finish_reason == "length":
         response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
     if body.store:
-        service.responses.add(response, [*messages, reply.message])
+        await service.responses.add(response, [*messages, reply.message])
     yield [{"type": f"response.{response['status']}", "response": response}]
 
 
