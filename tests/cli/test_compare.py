@@ -41,6 +41,11 @@ def test_figures_follow_from_the_logits(text, tmp_path):
     assert (tmp_path / "plot.PNG").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_model_alone_shows_no_divergence(small_model, text):
+    alone, pair = (invoke("compare", *[small_model] * n, "--text", text, "--context", 64).stdout for n in (1, 2))
+    assert "Perplexity" in alone and "KL" not in alone and "KL" in pair
+
+
 def test_perplexity_agrees_with_llama_cpp(text):
     printed = run_llama_cpp("llama-perplexity", "-m", resolve(MODELS[0]), "-f", text, "-c", 64, "--no-repack")
     theirs = map(float, re.search(r"PPL = (\S+) \+/- (\S+)", printed.stdout + printed.stderr).groups())

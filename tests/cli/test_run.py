@@ -106,6 +106,14 @@ def test_chat_edits_lines_remembers_and_survives_ctrl_c():
     assert chat.wait() == 0
 
 
+def test_a_reply_imports_no_library_that_it_does_not_need(small_model):
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = spawn("run", small_model, "hi", "--temp", 1, "--max-tokens", 1, stdin=subprocess.DEVNULL, env=environment)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "numpy" in imported
+    assert not imported & {"fastapi", "gguf", "huggingface_hub", "llguidance", "prompt_toolkit", "rich", "torch"}
+
+
 def test_bench_reports_both_rates(small_model):
     flags = "--prompt", 20, "--generate", 5, "--depth", 70, "--parallel", 3, "--repeats", 2
     report = json.loads(invoke("bench", small_model, *flags, "--json").stdout)

@@ -49,7 +49,8 @@ def compare(
     if as_json:
         print(json.dumps({"tokens": len(scores[0].surprises), "context": context, "models": rows}, indent=2))
     else:
-        print_table([("Model", "Size", "Perplexity", "KL divergence", "Same top token"), *map(_cells, rows)])
+        table = [("Model", "Size", "Perplexity", "KL divergence", "Same top token"), *map(_cells, rows)]
+        print_table(row if others else row[:3] for row in table)  # alone, a model has nothing to differ from
         print(f"{len(scores[0].surprises):,} tokens were scored. After each +- stands the standard error.")
     if plot:
         _draw(rows, plot)

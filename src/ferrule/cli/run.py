@@ -28,7 +28,7 @@ def run(
     raw: Annotated[bool, _option("Continue the prompt as it is, with no chat template.", "--raw")] = False,
     system: Annotated[str | None, _option("The system message.")] = None,
     max_tokens: Annotated[int | None, _option("The longest reply. By default, up to the end of the context.")] = None,
-    temperature: Annotated[float, _option("0, the default, always takes the likeliest token.")] = 0,
+    temperature: Annotated[float, _option("0, the default, takes the likeliest token.", "--temperature", "--temp")] = 0,
     top_k: Annotated[int, _option("Sample among this many of the likeliest tokens.")] = 0,
     top_p: Annotated[float, _option("Sample among the likeliest tokens that add up to this probability.")] = 1,
     min_p: Annotated[float, _option("Skip tokens under this fraction of the likeliest one's probability.")] = 0,
