@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ferrule import gguf
-from ferrule.backends.protocol import Backend
+from ferrule.backends.protocol import Backend, BoundedBackend
 from ferrule.base.errors import Error, unknown_name
 from ferrule.base.files import Stamp
 from ferrule.convert.adapters import Adapter, open_adapters
@@ -86,9 +86,8 @@ def devices_for(opened: Opened, device: str, backends: Sequence[Backend]) -> Seq
 
 
 def fitting_context(placement: Placement, context: int, *, asked_for: bool) -> int:
-    """A back end of fixed shapes has a `longest_context`."""
     for backend, graph in placement.parts:
-        if graph.caches and context > (longest := getattr(backend, "longest_context", context)):
+        if graph.caches and isinstance(backend, BoundedBackend) and context > (longest := backend.longest_context):
             limit = f"On {backend.name}, this model's context is at most {longest:,} tokens."
             if asked_for:
                 raise Error(f"{limit} Ask for no more, or use --device cpu.")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from ferrule.formats.reals import REAL_TYPES
 from ferrule.graph.batch import Batch
 from ferrule.graph.nodes import Graph, Inputs, Tensor
 from ferrule.graph.ops import Store
@@ -80,6 +81,22 @@ class SharingBackend(Protocol):
 
     def compile_together(self, graphs: Sequence[Graph]) -> Sequence[Program]:
         """Programs that never run at once. They have one working memory, and hold a weight that they share once."""
+
+
+@runtime_checkable
+class BoundedBackend(Protocol):
+    """What a back end of fixed shapes adds."""
+
+    @property
+    def longest_context(self) -> int:
+        """The most tokens that a sequence can have in its caches."""
+
+
+def unusable_weight(node: Tensor) -> str | None:
+    """A refusal that compiled back ends share. A parameter may be of any type, since the host decodes it."""
+    if (weight := node.weight) and node.axis and not (weight.type.quantized or weight.type in REAL_TYPES):
+        return f"{weight.name} is stored as {weight.type.name}, which is not a type for weights"
+    return None
 
 
 class Device(NamedTuple):

@@ -2,10 +2,14 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Literal
 
 from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Graph, Tensor
 from ferrule.graph.ops import ClipNorm, Filter, Map, Product
+
+# A map's input is read from each row, is one vector for all rows, is one number for each row, or is the kernel's own.
+Origin = Literal["rows", "vector", "scalars", "computed"]
 
 
 def count_users(graph: Graph) -> Counter[Tensor]:
@@ -47,3 +51,10 @@ def sources_of_maps(graph: Graph) -> dict[Tensor, Tensor]:
         for each in _private(node, users)
         if isinstance(each.op, Product | Filter | ClipNorm)
     }
+
+
+def origin_of(given: Tensor, result: Tensor, computed: Tensor | None) -> Origin:
+    """Of one input of the map `result`, in a kernel that computes the input `computed` itself."""
+    if given is computed:
+        return "computed"
+    return "vector" if not given.axis else "rows" if given.shape == result.shape else "scalars"

@@ -18,6 +18,13 @@ def surplus(x: Tensor) -> int:
     return int(rows * x.shape[0])
 
 
+def opening_rows(node: Tensor) -> int:
+    """The least in a causal signal's first run, unless it is the last: a mirrored edge looks ahead."""
+    if isinstance(node.op, ops.Convolve | ops.Filter) and node.op.window.edges == "reflect":
+        return node.op.window.before // node.inputs[0].shape[0] + 1
+    return 1
+
+
 @dataclass(frozen=True)
 class Needs:
     """All in rows."""
@@ -25,11 +32,11 @@ class Needs:
     causal: bool  # if not, each run is a whole signal
     margin: float  # the furthest that a result depends on the input, to either side; perhaps infinite
     spare: int  # rows of padding, for signals that grow
-    opening: int  # the least in a causal signal's first run, unless it is the last: a mirrored edge looks ahead
+    opening: int  # the greatest `opening_rows`
 
     @staticmethod
     def of(graph: Graph) -> "Needs":
-        causal, spare, opening = True, 0, 1
+        causal, spare, opening = True, 0, max(map(opening_rows, graph.nodes))
         margins: dict[Tensor, float | Fraction] = {}
         for node in graph.nodes:
             margins[node] = max((margins[each] for each in node.inputs), default=0)
@@ -38,8 +45,6 @@ class Needs:
                     steps = node.inputs[0].shape[0]
                     margins[node] += Fraction(max(window.before, window.after + window.stride), steps)
                     causal, spare = causal and not window.after, max(spare, window.growth > 0)
-                    if window.edges == "reflect":
-                        opening = max(opening, window.before // steps + 1)
                 case ops.Attention() | ops.ClipNorm() | ops.Lstm():
                     margins[node] = math.inf
                     causal &= op.cache.causal if isinstance(op, ops.Attention) else isinstance(op, ops.Lstm)

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from ferrule.backends.cpu.attention import MOST_GROUP_FLOATS
 from ferrule.backends.cpu.program import CpuProgram, compile_programs
-from ferrule.backends.protocol import Memory
+from ferrule.backends.protocol import Memory, unusable_weight
 from ferrule.base.machine import free_memory, thread_count
-from ferrule.formats.reals import REAL_TYPES
 from ferrule.graph import ops
 from ferrule.graph.memory import activation_bytes, weight_bytes
 from ferrule.graph.nodes import Graph, Tensor
@@ -22,15 +21,11 @@ class CpuBackend:
         self.target = target or default_target()
 
     def refusal(self, node: Tensor) -> str | None:
-        match node.op:
-            case ops.Product(weight) | ops.Gather(weight) | ops.Lstm(weight) if not (
-                weight.type.quantized or weight.type in REAL_TYPES
-            ):
-                return f"{weight.name} is stored as {weight.type.name}, which is not a type for weights"
-            case ops.Attention(cache):
-                if (floats := node.shape[0] // cache.heads * (cache.key_width + cache.value_width)) > MOST_GROUP_FLOATS:
-                    return f"a key head's queries span {floats:,} values, and the limit is {MOST_GROUP_FLOATS:,}"
-        return None
+        if isinstance(node.op, ops.Attention):
+            cache = node.op.cache
+            if (floats := node.shape[0] // cache.heads * (cache.key_width + cache.value_width)) > MOST_GROUP_FLOATS:
+                return f"a key head's queries span {floats:,} values, and the limit is {MOST_GROUP_FLOATS:,}"
+        return unusable_weight(node)
 
     def free_memory(self) -> int:
         return free_memory()

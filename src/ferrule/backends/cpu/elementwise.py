@@ -1,20 +1,17 @@
 """A map's expression inside a kernel: its own, or the end of the one that computes an input."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from ferrule import jit
 from ferrule.graph.expression import Expression
+from ferrule.graph.fusion import Origin
 from ferrule.jit import Index, Pointer, Value, f32
-
-# An input is read from each row, is one vector for all rows, is one number for each row, or is already computed.
-Source = Literal["rows", "vector", "scalars", "computed"]
 
 
 @dataclass(frozen=True)
 class Elementwise:
     expression: Expression
-    sources: tuple[Source, ...]
+    sources: tuple[Origin, ...]
 
     def row_inputs(self, addresses: Pointer) -> list[Pointer]:
         read = [source for source in self.sources if source != "computed"]

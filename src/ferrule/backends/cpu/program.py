@@ -22,6 +22,7 @@ from ferrule.graph.memory import Lifetime, plan_memory
 from ferrule.graph.nodes import Graph, Inputs
 from ferrule.graph.ops import Axis, Store
 from ferrule.graph.stages import in_stages, stages_in_use
+from ferrule.graph.tables import spans_by_row
 from ferrule.jit import CACHE_LINE, Schedule, Target, ceil_div, shared_pool
 
 _SPARE_ROWS = 32  # rounded activations fill their last tile
@@ -144,12 +145,7 @@ class CpuProgram(Program):
         """The table of `spans.Span`."""
         if not self._has_spans:
             return np.zeros(0, np.int64)
-        slots, spans = self._pieces[Store.SLOTS], []
-        for start, run in zip(batch.starts, batch.runs, strict=True):
-            snapshot = (run.snapshot.rows, slots[run.snapshot.slot].address) if run.snapshot else (0, 0)
-            length = (run.rows - run.padding).as_integer_ratio()
-            spans.append((start, run.rows, run.position, slots[run.slot].address, *snapshot, *length))
-        return np.array(spans, np.int64).repeat([run.rows for run in batch.runs], axis=0)
+        return spans_by_row(batch, lambda slot: self._pieces[Store.SLOTS][slot].address)
 
     def _tiles(self, batch: Batch, tables: list[int], axis: Axis) -> NDArray[np.int64]:
         """The table of `attention.Tile`."""

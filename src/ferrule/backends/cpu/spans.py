@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ferrule import jit
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.signals import surplus
+from ferrule.graph.tables import SpanRecord
 from ferrule.jit import Pointer, Value, f32
 
 
@@ -22,17 +22,8 @@ class SignalShape:
         return SignalShape(x.shape[0], x.shape[1], surplus(x))
 
 
-class Span(NamedTuple):
+class Span(SpanRecord[Value]):
     """A table has one for each row."""
-
-    first_row: Value
-    rows: Value
-    position: Value
-    slot: Value  # its address
-    snapshot_rows: Value  # or 0
-    snapshot_slot: Value
-    length_numerator: Value  # of the rows that are not padding
-    length_denominator: Value
 
     @staticmethod
     def of(table: Pointer, row: Value) -> Span:

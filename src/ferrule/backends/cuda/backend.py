@@ -9,8 +9,7 @@ from ferrule.backends.cuda.lowering.products import MANY_ROWS, MOST_UNPACKED
 from ferrule.backends.cuda.machine import Machine
 from ferrule.backends.cuda.program import CudaProgram, Workspace
 from ferrule.backends.cuda.resident import UPLOAD_BYTES, Resident, matrix_bytes
-from ferrule.backends.protocol import Memory
-from ferrule.formats.reals import REAL_TYPES
+from ferrule.backends.protocol import Memory, unusable_weight
 from ferrule.graph import ops
 from ferrule.graph.memory import activation_bytes, weight_bytes
 from ferrule.graph.nodes import Graph, Tensor
@@ -23,15 +22,13 @@ class CudaBackend:
         self.machine, self.name, self.shares_memory = machine, machine.name, shares_memory
 
     def refusal(self, node: Tensor) -> str | None:
-        if (weight := node.weight) and node.axis and not (weight.type.quantized or weight.type in REAL_TYPES):
-            return f"{weight.name} is stored as {weight.type.name}, which is not a type for weights"
         match node.op:
             case ops.Attention(cache):
                 if power_of_two(group := node.shape[0] // cache.heads, 16) * head_bytes(cache) > TILE_BYTES:
                     return f"{group} queries of {cache.key_width} values to a key head in {cache.type} are too many"
             case ops.Norm() | ops.TopK() | ops.Product() if node.inputs[0].shape[-1] > _WIDEST_ROW:
                 return f"rows have {node.inputs[0].shape[-1]:,} values, and the limit is {_WIDEST_ROW:,}"
-        return None
+        return unusable_weight(node)
 
     def free_memory(self) -> int:
         return self.machine.free_memory()

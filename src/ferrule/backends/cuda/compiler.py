@@ -33,7 +33,6 @@ class Chip(NamedTuple):
 
 
 A100, H100 = Chip(80, 108, 163 << 10), Chip(90, 132, 227 << 10, overlaps=True)
-RTX_3090 = Chip(86, 82, 99 << 10)
 
 
 def function_of(kernel: Kernel, ptx: Callable[..., Any], opening: str = "") -> Callable[..., None]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ferrule.backends.protocol import Memory
+from ferrule.backends.protocol import Memory, unusable_weight
 from ferrule.backends.qnn import caches, shapes
 from ferrule.backends.qnn.package import Package
 from ferrule.backends.qnn.program import QnnProgram
@@ -11,11 +11,10 @@ from ferrule.backends.qnn.segments import MOST_MATRIX_BYTES, SEGMENT_BYTES
 from ferrule.backends.qnn.target import Target
 from ferrule.backends.qnn.tensor_types import matrix_bytes
 from ferrule.base.machine import free_memory
-from ferrule.formats.reals import REAL_TYPES
 from ferrule.graph import ops
 from ferrule.graph.memory import activation_bytes
 from ferrule.graph.nodes import Graph, Tensor
-from ferrule.graph.signals import surplus
+from ferrule.graph.signals import opening_rows, surplus
 
 _WHOLE = "needs a whole sequence of any length, and QNN's shapes are fixed"
 
@@ -53,13 +52,11 @@ class QnnBackend:
                 return f"a convolution that is not causal {_WHOLE}"
             case ops.Product(weight) if (size := matrix_bytes(weight, self.target)) > MOST_MATRIX_BYTES:
                 return f"{weight.name} would take {size / 1e9:.1f} GB, which is too much for one of QNN's graphs"
-        if node.weight and not (node.weight.type.quantized or node.weight.type in REAL_TYPES):
-            return f"{node.weight.name} is stored as {node.weight.type.name}, which is not a type for weights"
-        if shapes.opening(node) > shapes.ROW_COUNTS[-1]:
+        if opening_rows(node) > shapes.ROW_COUNTS[-1]:
             return f"a convolution mirrors more than the {shapes.ROW_COUNTS[-1]} rows of a step"
         if len(node.shape) > 3:
             return "QNN's tensors have at most four axes"
-        return None
+        return unusable_weight(node)
 
     def free_memory(self) -> int:
         return free_memory()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ferrule.graph import ops
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.ops import PAGE_TOKENS
+from ferrule.graph.signals import opening_rows
 
 # For generating, for a draft or the end of a prompt, and for a prompt. Each has its own copy of the weights.
 ROW_COUNTS = 1, 16, 64
@@ -17,14 +18,7 @@ def row_counts(nodes: Sequence[Tensor]) -> list[int]:
     """Near the audio, one row of a codec is already large."""
     widest = max(map(_window_values, nodes), default=0)
     fitting = [rows for rows in ROW_COUNTS if rows == 1 or rows * widest <= _MOST_WINDOW_VALUES]
-    return list(ROW_COUNTS[: max(len(fitting), 1 + sum(rows < max(map(opening, nodes)) for rows in ROW_COUNTS))])
-
-
-def opening(node: Tensor) -> int:
-    """The rows that a signal's first step must have: a mirrored edge looks ahead."""
-    if isinstance(node.op, ops.Convolve | ops.Filter) and node.op.window.edges == "reflect":
-        return node.op.window.before // node.inputs[0].shape[0] + 1
-    return 1
+    return list(ROW_COUNTS[: max(len(fitting), 1 + sum(rows < max(map(opening_rows, nodes)) for rows in ROW_COUNTS))])
 
 
 def spans(context: int | None) -> list[int]:

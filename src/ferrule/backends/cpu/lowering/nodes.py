@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.backends.cpu import rowwise
-from ferrule.backends.cpu.elementwise import Elementwise, Source
+from ferrule.backends.cpu.elementwise import Elementwise
 from ferrule.backends.cpu.lowering import products, sequences
 from ferrule.backends.cpu.lowering.caches import Caches
 from ferrule.backends.cpu.lowering.listing import End, Listing
@@ -17,9 +17,10 @@ from ferrule.backends.cpu.steps import Buffer
 from ferrule.formats.decode import dequantize
 from ferrule.graph import ops
 from ferrule.graph.batch import Batch
-from ferrule.graph.fusion import sources_of_maps
+from ferrule.graph.fusion import origin_of, sources_of_maps
 from ferrule.graph.nodes import Graph, Inputs, Tensor
 from ferrule.graph.ops import Axis
+from ferrule.graph.tables import pooled_rows
 from ferrule.jit import Target
 
 _LARGE_BYTES = 256 << 20
@@ -57,13 +58,13 @@ class Lowering(Listing):
                 chosen = self.fed("output rows", Buffer(Axis.OUTPUTS, 8), lambda batch, _: batch.output_rows)
                 self.rowwise(rowwise.select_rows, y, [*given, chosen], node.size)
             case ops.Pool(first):
-                ranges = self.fed(op, Buffer(Axis.OUTPUTS, 16), lambda batch, _: _pooled_rows(batch, first))
+                ranges = self.fed(op, Buffer(Axis.OUTPUTS, 16), lambda batch, _: pooled_rows(batch, first))
                 self.rowwise(rowwise.mean_rows, y, [*given, ranges], node.size)
             case ops.Slice(start):
                 self.rowwise(rowwise.slice_rows, y, [*given, start], width, stride=node.inputs[0].shape[-1])
             case ops.Map(expression):
                 source = self._fused.get(node)
-                function = Elementwise(expression, tuple(_source(each, node, source) for each in node.inputs))
+                function = Elementwise(expression, tuple(origin_of(each, node, source) for each in node.inputs))
                 if source:
                     self._lower(source, End(y, function, given))
                 else:
@@ -99,16 +100,5 @@ class Lowering(Listing):
         return y
 
 
-def _source(given: Tensor, result: Tensor, computed: Tensor | None) -> Source:
-    if given is computed:
-        return "computed"
-    return "vector" if not given.axis else "rows" if given.shape == result.shape else "scalars"
-
-
 def _turns(op: ops.Rope, axis: Axis, batch: Batch, _: Inputs) -> NDArray[np.complex64]:
     return batch.turns(op, axis).astype(np.complex64)
-
-
-def _pooled_rows(batch: Batch, first: bool) -> NDArray[np.int64]:
-    assert all(run.outputs == 1 for run in batch.runs)
-    return np.stack([batch.starts, [1 if first else run.rows for run in batch.runs]], axis=1, dtype=np.int64)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ferrule.backends.cuda.language import Value, f16, i8, indices, nearest_whole, tl
 from ferrule.graph.expression import Expression
+from ferrule.graph.fusion import Origin
 
 Given: TypeAlias = Any  # a Buffer or a Number in a step, and a Value in its kernel
-# A map's input is read from each row, is one vector for all rows, is one number for each row, or is the kernel's own.
-Origin = Literal["rows", "vector", "scalars", "computed"]
 GROUP = 32
 _HALF_PEAK = 16384.0
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ferrule.backends.cuda.language import Index, Value, ceil_div, f16, f32, i8, i32, i64, tl
+from ferrule.graph.tables import SpanRecord
 
 ADDRESS_UNIT = 16  # addresses and places in a piece of state count in these, and are aligned to them
 
@@ -29,17 +30,8 @@ class Tile(NamedTuple):
         return Tile(*((table + index * len(Tile._fields) + field).load() for field in range(len(Tile._fields))))
 
 
-class Span(NamedTuple):
-    """A run, for the kernels with slot state. There is a table by run, and one by row."""
-
-    first_row: Value
-    rows: Value
-    position: Value
-    slot: Value  # its address
-    snapshot_rows: Value  # or 0
-    snapshot_slot: Value
-    length_numerator: Value  # of the rows that are not padding
-    length_denominator: Value
+class Span(SpanRecord[Value]):
+    """There is a table by run, and one by row."""
 
     @staticmethod
     def of(table: Value, index: Value) -> Span:

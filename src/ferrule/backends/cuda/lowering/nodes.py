@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any, assert_never
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ferrule.backends.cuda.kernels import rowwise
-from ferrule.backends.cuda.kernels.ends import End, Origin
+from ferrule.backends.cuda.kernels.ends import End
 from ferrule.backends.cuda.kernels.rowwise import Heads
 from ferrule.backends.cuda.language import ceil_div, power_of_two
 from ferrule.backends.cuda.lowering import caches, products, sequences
@@ -17,9 +16,9 @@ from ferrule.backends.cuda.resident import Resident
 from ferrule.backends.cuda.steps import Buffer, Threads
 from ferrule.formats.decode import dequantize
 from ferrule.graph import ops
-from ferrule.graph.batch import Batch
-from ferrule.graph.fusion import count_users, sources_of_maps
+from ferrule.graph.fusion import count_users, origin_of, sources_of_maps
 from ferrule.graph.nodes import Graph, Tensor
+from ferrule.graph.tables import pooled_rows
 
 
 class Lowering(Listing):
@@ -56,7 +55,9 @@ class Lowering(Listing):
                 chosen = self.fed(op, "i64", self.sizes.outputs, lambda batch, _: batch.output_rows)
                 self.in_strips(rowwise.select_rows, self.sizes.outputs, End(y, node.size), *given, chosen)
             case ops.Pool(first):
-                ranges = self.fed(op, "i32", 2 * self.sizes.outputs, lambda batch, _: _pooled_rows(batch, first))
+                ranges = self.fed(
+                    op, "i32", 2 * self.sizes.outputs, lambda batch, _: pooled_rows(batch, first).astype(np.int32)
+                )
                 items = self.sizes.outputs * ceil_div(node.size, rowwise.MIXED)
                 self.add(rowwise.mean_rows, items, End(y, node.size), *given, ranges)
             case ops.Slice(start):
@@ -64,7 +65,7 @@ class Lowering(Listing):
             case ops.Map(expression):
                 source = self._fused.get(node)  # merging may have put a vector first
                 own = source or next(each for each in node.inputs if each.axis and each.shape == node.shape)
-                operands = tuple((_origin(each, node, own), self._made.get(each)) for each in node.inputs)
+                operands = tuple((origin_of(each, node, own), self._made.get(each)) for each in node.inputs)
                 end = end._replace(then=expression, operands=operands)
                 if source:
                     return self._lower(source, end)
@@ -101,14 +102,3 @@ class Lowering(Listing):
             case _:
                 assert_never(op)
         return y
-
-
-def _origin(given: Tensor, result: Tensor, computed: Tensor) -> Origin:
-    if given is computed:
-        return "computed"
-    return "vector" if not given.axis else "rows" if given.shape == result.shape else "scalars"
-
-
-def _pooled_rows(batch: Batch, first: bool) -> NDArray[np.int32]:
-    assert all(run.outputs == 1 for run in batch.runs)
-    return np.stack([batch.starts, [1 if first else run.rows for run in batch.runs]], axis=1, dtype=np.int32)

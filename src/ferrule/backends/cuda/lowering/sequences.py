@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import numpy as np
-from numpy.typing import NDArray
+from functools import partial
 
 from ferrule.backends.cuda.kernels import recurrence, signals
 from ferrule.backends.cuda.kernels.ends import End
@@ -13,34 +12,22 @@ from ferrule.backends.cuda.kernels.tables import Span
 from ferrule.backends.cuda.language import ceil_div, power_of_two
 from ferrule.backends.cuda.lowering.listing import Listing
 from ferrule.backends.cuda.lowering.products import tiling_for
-from ferrule.backends.cuda.resident import Resident
 from ferrule.backends.cuda.steps import Buffer, Number, Threads
 from ferrule.graph import ops
-from ferrule.graph.batch import Batch
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.ops import Store
 from ferrule.graph.signals import surplus
-
-
-def _spans(batch: Batch, resident: Resident) -> NDArray[np.int64]:
-    spans = []
-    for start, run in zip(batch.starts, batch.runs, strict=True):
-        snapshot = (run.snapshot.rows, resident.address(Store.SLOTS, run.snapshot.slot)) if run.snapshot else (0, 0)
-        length = (run.rows - run.padding).as_integer_ratio()
-        spans.append((start, run.rows, run.position, resident.address(Store.SLOTS, run.slot), *snapshot, *length))
-    return np.array(spans, np.int64)
+from ferrule.graph.tables import spans_by_row, spans_by_run
 
 
 def _by_run(listing: Listing) -> Buffer:
-    resident = listing.resident
-    return listing.fed("runs", "i64", listing.sizes.runs * len(Span._fields), lambda batch, _: _spans(batch, resident))
+    address, size = partial(listing.resident.address, Store.SLOTS), listing.sizes.runs * len(Span._fields)
+    return listing.fed("runs", "i64", size, lambda batch, _: spans_by_run(batch, address))
 
 
 def _by_row(listing: Listing) -> Buffer:
-    resident, size = listing.resident, listing.sizes.rows * len(Span._fields)
-    return listing.fed(
-        "spans", "i64", size, lambda batch, _: _spans(batch, resident).repeat([run.rows for run in batch.runs], axis=0)
-    )
+    address, size = partial(listing.resident.address, Store.SLOTS), listing.sizes.rows * len(Span._fields)
+    return listing.fed("spans", "i64", size, lambda batch, _: spans_by_row(batch, address))
 
 
 def _signal(node: Tensor, x: Buffer) -> Signal:
