@@ -28,11 +28,18 @@ def short_convolution(settings: ModelSettings, weights: Weights, x: Tensor) -> T
     return linear(weights, "shortconv.out_proj", build.view(y, width), width)
 
 
-def gated_delta_net(settings: ModelSettings, weights: Weights, x: Tensor) -> Tensor:
+def recurrent_heads(settings: ModelSettings) -> tuple[int, int, int]:
+    """The key heads, the heads, and the values of all of those."""
     key_heads, heads = settings.count("ssm.group_count", most=512), settings.count("ssm.time_step_rank", most=512)
-    key_width, values = settings.count("ssm.state_size", most=WIDEST_HEAD), settings.count("ssm.inner_size")
+    values = settings.count("ssm.inner_size")
     if heads % key_heads or values % heads:
         raise settings.refuse(f"{heads} recurrent heads cannot share {key_heads} key heads and {values} values evenly")
+    return key_heads, heads, values
+
+
+def gated_delta_net(settings: ModelSettings, weights: Weights, x: Tensor) -> Tensor:
+    key_heads, heads, values = recurrent_heads(settings)
+    key_width = settings.count("ssm.state_size", most=WIDEST_HEAD)
     keys = key_heads * key_width
     joined, gate = projections(weights, x, "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values})
     rate, step = projections(weights, x, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})

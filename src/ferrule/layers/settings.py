@@ -11,6 +11,8 @@ import numpy as np
 from ferrule.base.errors import Error
 from ferrule.layers.weights import ModelFile
 
+MOST_LAYERS = 1024
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -99,7 +101,7 @@ class ModelSettings(Settings):
 
     @property
     def stored_layers(self) -> int:
-        return self.count("block_count", most=1024)
+        return self.count("block_count", most=MOST_LAYERS)
 
     @property
     def layers(self) -> int:

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
+from ferrule.layers.settings import MOST_LAYERS
 from ferrule.models.checkpoint import Config, require, setting
 from ferrule.models.rope_import import rope_settings
 
 
 def layer_count(config: Config) -> int:
-    if (count := setting(config, "num_hidden_layers", int)) > 1024:
-        raise Error(f"config.json gives {count:,} layers, and the limit is 1,024.")
+    if (count := setting(config, "num_hidden_layers", int)) > MOST_LAYERS:
+        raise Error(f"config.json gives {count:,} layers, and the limit is {MOST_LAYERS:,}.")
     return count
 
 

@@ -11,7 +11,7 @@ from ferrule.graph.nodes import Tensor
 from ferrule.layers import feed_forward
 from ferrule.layers.activations import sigmoid
 from ferrule.layers.attention import Heads, cached, merged, positioned
-from ferrule.layers.hybrid import gated_delta_net
+from ferrule.layers.hybrid import gated_delta_net, recurrent_heads
 from ferrule.layers.rotary import rotary
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.stack import Block, decoder
@@ -68,11 +68,7 @@ def checkpoint_settings(config: Config) -> dict[str, Any]:
 
 def arrange(settings: ModelSettings, tensors: Tensors) -> Tensors:
     """In the checkpoint, the heads that share a key are neighbours. In GGUF, they take turns."""
-    key_heads, heads, values = (
-        settings.count(f"ssm.{name}") for name in ("group_count", "time_step_rank", "inner_size")
-    )
-    if heads % key_heads:
-        raise settings.refuse(f"{heads} recurrent heads cannot share {key_heads} key heads evenly")
+    key_heads, heads, values = recurrent_heads(settings)
 
     def order(length: int, moved: int) -> NDArray[np.int64]:
         """Of so many entries, of which the last belong to the heads."""
