@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import linecache
+import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import triton
 import triton.language
@@ -22,7 +24,8 @@ from ferrule.base.machine import usable_cores
 # The next kernel may start while this one runs, and waits here before it touches memory.
 _OVERLAP = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
 _lock = threading.Lock()  # Triton's settings are the process's
-_compiled: dict[tuple[Kernel, Chip], Any] = {}
+_compiled: dict[tuple[Kernel, Chip, int], Any] = {}
+Result = TypeVar("Result")
 
 
 class Chip(NamedTuple):
@@ -57,11 +60,25 @@ def _compile(kernel: Kernel, chip: Chip) -> Any:
     return binary
 
 
-def compile_kernels(kernels: Iterable[Kernel], chip: Chip) -> dict[Kernel, Any]:
-    """Triton's `CompiledKernel` for each."""
-    wanted = dict.fromkeys(kernels)
-    with _lock, triton.knobs.cache.scope(), ThreadPoolExecutor(usable_cores()) as pool:
+def with_cache(work: Callable[[], Result]) -> Result:
+    """Triton keeps its files in Ferrule's folder. One that is damaged or cannot be written is done without."""
+    with _lock, triton.knobs.cache.scope():
         triton.knobs.cache.dir = str(home() / "triton")
-        missing = {(each, chip): pool.submit(_compile, each, chip) for each in wanted if (each, chip) not in _compiled}
-        _compiled.update({key: job.result() for key, job in missing.items()})
-    return {each: _compiled[each, chip] for each in wanted}
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            return work()
+        with tempfile.TemporaryDirectory() as folder:
+            triton.knobs.cache.dir = folder
+            return work()
+
+
+def compile_kernels(kernels: Iterable[Kernel], chip: Chip, card: int = 0) -> dict[Kernel, Any]:
+    """Triton's `CompiledKernel` for each. One belongs to the card that first loads it, so each card has its own."""
+    wanted = {each: (each, chip, card) for each in kernels}
+
+    def compile_missing() -> None:
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            jobs = {key: pool.submit(_compile, each, chip) for each, key in wanted.items() if key not in _compiled}
+            _compiled.update({key: job.result() for key, job in jobs.items()})
+
+    with_cache(compile_missing)
+    return {each: _compiled[key] for each, key in wanted.items()}
