@@ -3,6 +3,7 @@ import os
 import psutil
 import pytest
 
+from ferrule.backends.cpu.backend import CpuBackend
 from ferrule.base.machine import free_memory, usable_cores
 
 
@@ -39,10 +40,13 @@ def container(tmp_path, monkeypatch):
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 48),
     ],
 )
-def test_threads_follow_the_quota(container, membership, files, cores):
-    assert usable_cores(container(membership, files)) == cores
+def test_threads_follow_the_quota(container, membership, files, cores, monkeypatch):
+    monkeypatch.setattr(usable_cores, "__defaults__", (container(membership, files),))
+    assert CpuBackend().threads == cores
 
 
 def test_free_memory_follows_the_limit(container):
     assert free_memory(container("0::/", {"memory.max": "1000", "memory.stat": "anon 300\nfile 500"})) == 700
     assert free_memory(container("0::/", {"memory.max": "max"})) > 0
+    only_totals = {"memory/memory.limit_in_bytes": "1000", "memory/memory.usage_in_bytes": "400"}
+    assert free_memory(container("3:memory:/", only_totals)) == 600

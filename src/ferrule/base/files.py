@@ -1,10 +1,13 @@
 """Where Ferrule keeps things, and writes that never leave half a file."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
+import re
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -12,6 +15,9 @@ from typing import Any, BinaryIO, NamedTuple
 import platformdirs
 
 from ferrule.base.errors import Error
+
+UNUSED_SECONDS = 30 * 24 * 3600  # after which an entry of a cache may go
+_KEY = re.compile(r"(?a)[\w.-]*[0-9a-f]{32}")
 
 
 class Stamp(NamedTuple):
@@ -59,22 +65,36 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """The bytes that `make` returns, kept on disk under `key`, which must be fit for a file name.
+    """The bytes that `make` returns, kept on disk under `key`, a file name that ends in a hex digest.
 
     A cache only saves time: a damaged entry is made again, and a folder that cannot be written is done without.
     """
     path = home() / kind / key
-
-    def checksum(content: bytes) -> bytes:
-        return hashlib.sha256(key.encode() + content).digest()
-
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
-        if stored[:32] == checksum(content := stored[32:]):
+        if stored[:32] == _checksum(key, content := stored[32:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return content
     content = make()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
+        _trim(path.parent)
         with atomic_write(path) as file:
-            file.write(checksum(content) + content)
+            file.write(_checksum(key, content) + content)
     return content
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+@functools.cache  # once in a process
+def _trim(folder: Path) -> None:
+    """Delete the entries that have long gone unused. The checksum tells them from anything else in the folder."""
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):
+            if _KEY.fullmatch(path.name) and time.time() - path.stat().st_mtime > UNUSED_SECONDS:
+                stored = path.read_bytes()
+                if stored[:32] == _checksum(path.name, stored[32:]):
+                    path.unlink()
