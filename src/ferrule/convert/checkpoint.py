@@ -46,8 +46,6 @@ def read_config(folder: Path) -> dict[str, Any]:
     if isinstance(text := config.get("text_config"), dict):  # a multimodal model is read as its text model
         tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
         config = {**config, "model_type": f"{config.get('model_type')}_text", **text, **tied}
-    if config.get("quantization_config") and config.get("model_type") != "gpt_oss":
-        raise Error(f"The checkpoint in {folder} is already quantized. Use the model's unquantized checkpoint.")
     return config
 
 

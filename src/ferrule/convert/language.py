@@ -24,7 +24,7 @@ def import_language_model(
     folder: Path, family: LanguageFamily, config: Config, general: dict[str, Any], tensors: Tensors
 ) -> tuple[dict[str, Any], Tensors]:
     config = {**family.model_types[config["model_type"]], **config}
-    keys, tensors = family.checkpoint_settings(config), renamed(tensors, family.names)
+    keys, tensors = family.checkpoint_settings(config), renamed(tensors, family.names, family.model_types)
     if not (embedding := tensors.get("token_embd.weight")) or len(embedding.shape) != 2:
         raise Error(f"The checkpoint in {folder} has no table of token embeddings. Download it again.")
     module_keys, module_tensors = _embedding_modules(folder)

@@ -54,7 +54,7 @@ def peft_changes(folder: Path, scale: float, settings: ModelSettings) -> dict[st
     family = family_for_file(settings.file, LanguageFamily)
     matrices = _matrices(folder, _checked(read_json(folder / _CONFIG)), read_tensors(weights))
     changes = {}
-    for name, matrix in family.arrange(settings, renamed(matrices, family.names)).items():
+    for name, matrix in family.arrange(settings, renamed(matrices, family.names, family.model_types)).items():
         if not isinstance(matrix, _Factored) or "_exps" in name:
             raise Error(f"{folder} adapts {name}, which is not supported. Merge this adapter into its model.")
         name = name.removesuffix(".weight")

@@ -83,3 +83,4 @@ class CodecFamily:
     forward: Callable[[Settings, Weights], CodecModel]
     precise: tuple[str, ...] = ()  # globs of the matrices that are never quantized
     mend: Callable[[Mapping[str, Weight]], dict[str, Weight]] = field(default=dict)  # before the renames
+    recognizes: Callable[[Config], bool] = lambda _: False  # for a config.json that has no `model_type`

@@ -24,3 +24,4 @@ class LanguageFamily:
     arrange: Callable[[ModelSettings, Tensors], Tensors] = lambda _, tensors: tensors
     claims: Callable[[Config], bool] = lambda _: True  # where two families share a `model_type`
     other_architectures: tuple[str, ...] = ()  # of multimodal files whose text model this is
+    packed: bool = False  # its checkpoints may be quantized, in a way that `arrange` reads

@@ -43,9 +43,13 @@ def _find(name: object, known: dict[str, Family]) -> Family:
 
 
 def family_for_checkpoint(config: Config) -> Family:
-    model_type = config.get("model_type", "snac" if "vq_strides" in config else None)  # SNAC's does not name itself
+    recognized = (each for each in _families() if isinstance(each, CodecFamily) and each.recognizes(config))
+    model_type = config.get("model_type") or next((each.model_types[0] for each in recognized), None)
     claiming = (family for family in _families() if isinstance(family, CodecFamily) or family.claims(config))
-    return _find(model_type, {name: family for family in claiming for name in family.model_types})
+    family = _find(model_type, {name: family for family in claiming for name in family.model_types})
+    if config.get("quantization_config") and not (isinstance(family, LanguageFamily) and family.packed):
+        raise Error("This checkpoint is already quantized. Use the model's unquantized checkpoint.")
+    return family
 
 
 def _architectures(family: Family) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from ferrule.models.lazy import LazyTensor, Tensors
 # A checkpoint's name -> GGUF's, or None to drop it. {} stands for a number, and .weight or .bias is left out.
 Names: TypeAlias = Mapping[str, str | None]
 
-_WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model|text_model|transformer|bert|nomic_bert)\.)+")
+_WRAPPERS = "base_model", "model", "language_model", "text_model", "transformer", "bert"
 # The other senses of a multimodal model, and heads that serve only training or guessing ahead.
 _OTHER_PARTS = re.compile(r"visual\.|(embed_)?(vision|audio)|multi_modal_projector\.|connector\.|mtp\.|cls\.")
 _NUMBER = re.compile(r"(?a)(?<=\.)\d{1,9}(?=\.)")
@@ -58,10 +58,11 @@ DECODER_NAMES: Names = {
 }
 
 
-def renamed(tensors: Tensors, names: Names) -> Tensors:
-    result = {}
+def renamed(tensors: Tensors, names: Names, model_types: Iterable[str] = ()) -> Tensors:
+    """Names may lie under the usual wrappers, and under a model's own type, as an encoder's do beside its head."""
+    result, wrappers = {}, re.compile(rf"^(?:(?:{'|'.join(map(re.escape, (*_WRAPPERS, *model_types)))})\.)+")
     for name, tensor in tensors.items():
-        own = _WRAPPERS.sub("", name)
+        own = wrappers.sub("", name)
         stem, ending = re.match(r"(?s)(.*?)(\.weight|\.bias|\.gamma|\.beta|)$", own).groups()  # type: ignore[union-attr]
         if _OTHER_PARTS.match(own):
             continue

@@ -104,4 +104,13 @@ _RENAMES: Renames = {
     **CODEBOOKS,
 }
 
-FAMILY = CodecFamily("snac", ("snac",), import_metadata, _RENAMES, forward, ("quantizer.*",), _by_role)
+FAMILY = CodecFamily(
+    "snac",
+    ("snac",),
+    import_metadata,
+    _RENAMES,
+    forward,
+    ("quantizer.*",),
+    _by_role,
+    lambda config: "vq_strides" in config,
+)

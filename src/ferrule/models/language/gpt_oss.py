@@ -90,4 +90,4 @@ _LAYER = {
 }
 _NAMES = {**DECODER_NAMES, **in_layers(_LAYER), **expert_names("mlp.experts")}
 _DEFAULTS = {"head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 150000.0, "sliding_window": 128}
-FAMILY = LanguageFamily("gpt-oss", forward, {"gpt_oss": _DEFAULTS}, checkpoint_settings, _NAMES, arrange)
+FAMILY = LanguageFamily("gpt-oss", forward, {"gpt_oss": _DEFAULTS}, checkpoint_settings, _NAMES, arrange, packed=True)
