@@ -15,6 +15,8 @@ from support.samples import noise
 from support.vocabularies import varied_texts
 
 import ferrule
+from ferrule.backends.cpu.program import CpuProgram
+from ferrule.graph.ops import Axis
 from ferrule.store.resolve import original, parse, resolve
 
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -145,6 +147,15 @@ def test_any_model_can_be_pooled(tmp_path, model_type, settings):
         model(torch.tensor([llm.tokenize(text)])).last_hidden_state[0].mean(0).detach().numpy() for text in TEXTS
     ]
     assert decibels(np.stack(expected), llm.embed(TEXTS, normalize=False)) > 90
+
+
+def test_a_mean_over_a_decoder_is_read_in_chunks_and_has_the_same_bits(small_model, monkeypatch):
+    text, steps, run = "A long text. " * 20, [], CpuProgram.results
+    whole = ferrule.LLM(small_model, pooling="mean").embed([text])
+    monkeypatch.setattr(CpuProgram, "results", lambda *given: steps.append(given[1].length(Axis.ROWS)) or run(*given))
+    with ferrule.LLM(small_model, pooling="mean", chunk=50) as llm:
+        np.testing.assert_array_equal(llm.embed([text[:90], text, text])[1:], [*whole, *whole])
+    assert max(steps) == 50
 
 
 def test_mistakes_are_named(small_model):

@@ -11,6 +11,7 @@ import pytest
 from support.dialects import tool
 from support.server import HELLO
 
+from ferrule.runtime.constraint import Compiler
 from ferrule.server.errors import Refusal
 from ferrule.server.response_store import ResponseStore
 
@@ -133,6 +134,15 @@ def test_references_to_stored_items_stand_for_the_items(server, script):
 
 def test_a_negative_seed_is_a_seed(chat):
     assert len({chat(seed=seed, max_tokens=12).choices[0].message.content for seed in (-5, -5, -6)}) == 2
+
+
+def test_n_replies_share_one_grammar_and_each_goes_its_own_way(server, llm, monkeypatch):
+    asked, compiled, compile = {"regex": "[a-z]{3}-x-[0-9]{3}", "max_tokens": 20}, [], Compiler.compile
+    expected = [llm.chat(HELLO, temperature=1, seed=seed, **asked).text for seed in (5, 6, 7)]
+    monkeypatch.setattr(Compiler, "compile", lambda *given: compiled.append(1) or compile(*given))
+    choices = server.post("/v1/chat/completions", model="small", messages=HELLO, n=3, seed=5, **asked)["choices"]
+    assert [each["message"]["content"] for each in choices] == expected
+    assert (len(set(expected)), len(compiled)) == (3, 1)
 
 
 def test_a_named_tool_is_enforced_on_a_model_whose_template_has_none(chat, script):

@@ -66,7 +66,7 @@ class Family:
 
     def run(self, messages, logits_at, **options):
         checked = Options.of({"max_tokens": 4000} | options, self.tokenizer.size)
-        task = Generation(self.prompter.prepare(messages, checked), checked, self.tokenizer, 1 << 16)
+        task = Generation(self.prompter.prepare(messages, checked)[0], checked, self.tokenizer, 1 << 16)
         start = len(task.tokens)
         while not task.complete:
             task.consume(logits_at(len(task.tokens) - start)[None], [])

@@ -191,7 +191,7 @@ def test_stop_strings_end_only_the_answer_and_one_call_ends_the_reply_on_request
 
 def test_a_control_token_that_is_only_spelled_makes_no_call():
     model = family("mistral_nemo")
-    reader = model.prompter.prepare(QUESTION, Options(tools=TOOLS)).reader
+    reader = model.prompter.prepare(QUESTION, Options(tools=TOOLS))[0].reader
     for token in model.tokenizer.encode(text := f"See [TOOL_CALLS][{FIND}]"):
         reader.push(token)
     reader.finish()
@@ -222,7 +222,7 @@ def test_the_result_is_the_same_however_the_text_is_cut_into_tokens(name, data):
     random = data.draw(st.randoms(use_true_random=True))
 
     def read(longest):
-        reader, said = model.prompter.prepare(QUESTION, Options(tools=TOOLS, stop=["STOP", "a\n"])).reader, []
+        reader, said = model.prompter.prepare(QUESTION, Options(tools=TOOLS, stop=["STOP", "a\n"]))[0].reader, []
         for part in tokenizer.controls.split(text):
             if isinstance(part, int):
                 reader.push(part)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from types import EllipsisType
 from typing import Any, Self, Unpack
@@ -82,7 +83,7 @@ class LLM:
         stored = locate(model)
         self.path, self.preset, adapters = stored.path, stored.preset, [*stored.adapters, *adapters]
         with open_model(self.path, context, cache_type, pooled, adapters) as opened:
-            graph, self.use, settings, self._tokenizer = opened
+            graph, self.use, settings, self._tokenizer, self._averaged = opened
             self.metadata = self.preset.over(dict(settings.file.metadata))
             trained, demand = settings.count("context_length", context, most=1 << 32), demand_of(opened, chunk, context)
             guesser, promised = (
@@ -173,7 +174,7 @@ class LLM:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise Error("generate_many takes a list of prompts. For one prompt, use generate.")
         checked = Options.of(self.preset.beneath(options), self.vocabulary_size)
-        tasks = [self._generation(prompt, checked) for prompt in prompts]
+        tasks = [task for prompt in prompts for task in self._generations(prompt, checked, 1)]
         self._engine.run(tasks)
         return [Reply.of(task.mailbox.take()) for task in tasks]
 
@@ -183,9 +184,13 @@ class LLM:
 
     def prepare(self, prompt: Prompt, **options: Unpack[OptionNames]) -> Request:
         """Check and tokenize a request without starting it. It can then be read with `async for`, or with `for`."""
-        return Request(
-            self._engine, self._generation(prompt, Options.of(self.preset.beneath(options), self.vocabulary_size))
-        )
+        return self.prepare_several(prompt, 1, **options)[0]
+
+    def prepare_several(self, prompt: Prompt, count: int, **options: Unpack[OptionNames]) -> list[Request]:
+        """So many requests for one prompt, which is checked once. Each has the `seed` after that of the one before."""
+        checked = Options.of(self.preset.beneath(options), self.vocabulary_size)
+        tasks = self._generations(prompt, checked, whole_number("count", count, 1))
+        return [Request(self._engine, task) for task in tasks]
 
     def embed(self, texts: Iterable[str], *, normalize: bool = True, truncate: bool = False) -> NDArray[np.float32]:
         """float32 [len(texts), width], each row of length 1 unless `normalize` is off."""
@@ -194,7 +199,7 @@ class LLM:
     def prepare_embed(self, texts: Iterable[str], *, normalize: bool = True, truncate: bool = False) -> Scores:
         self._require("embed")
         inputs = Inputs(self._tokenizer, self.context, truncate).alone(texts)
-        return Scores(self._engine, inputs, self._result_width, unit_rows if normalize else np.asarray)
+        return Scores(self._engine, inputs, self._result_width, unit_rows if normalize else np.asarray, self._averaged)
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
         """float32 [len(documents)]: the higher a document's score, the better it answers the query."""
@@ -211,6 +216,10 @@ class LLM:
             pooled = ' To embed with it, load it with pooling="mean" or "last".' * (use == "embed")
             raise Error(f"{self.path.name} is {_USES[self.use]}, and cannot {use}.{pooled}")
 
-    def _generation(self, prompt: Prompt, options: Options) -> Generation:
+    def _generations(self, prompt: Prompt, options: Options, count: int) -> list[Generation]:
         self._require("generate")
-        return Generation(self._prompter.prepare(prompt, options), options, self._tokenizer, self.context)
+        seeded = (options if options.seed is None else replace(options, seed=options.seed + n) for n in range(count))
+        return [
+            Generation(prepared, own, self._tokenizer, self.context)
+            for prepared, own in zip(self._prompter.prepare(prompt, options, count), seeded, strict=True)
+        ]

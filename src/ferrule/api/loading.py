@@ -42,6 +42,7 @@ class Opened(NamedTuple):
     use: Use
     settings: ModelSettings
     tokenizer: Tokenizer
+    averaged: bool  # see LanguageModel
 
 
 def chosen(what: str, name: object, choices: Mapping[str, Any]) -> Any:
@@ -69,7 +70,7 @@ def open_model(
         with open_adapters(adapters, settings) as changes:
             sources = *written.stamps, *(Stamp.of(each, each.stat()) for each in changes.files)
             built = language_model(settings, pooling, changes, cache_type)
-            yield Opened(replace(built.graph, sources=sources), built.use, settings, tokenizer)
+            yield Opened(replace(built.graph, sources=sources), built.use, settings, tokenizer, built.averaged)
 
 
 def demand_of(opened: Opened, chunk: int, context: int | None) -> Demand:

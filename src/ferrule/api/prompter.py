@@ -44,7 +44,8 @@ class Prompter:
         ids = tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else checked_ids(prompt, tokenizer.size)
         return ChatPrompt(ids, Form(place="answer"))
 
-    def prepare(self, prompt: Prompt, options: Options) -> Prepared:
+    def prepare(self, prompt: Prompt, options: Options, count: int = 1) -> list[Prepared]:
+        """For so many replies. The prompt is tokenized once, and its grammar compiled once."""
         tokenizer, stop = self._tokenizer, () if options.stop is None else options.stop
         structure = Structure.of(options.schema, options.regex, options.grammar)
         ids, form = self.encode(prompt, options)
@@ -66,11 +67,15 @@ class Prompter:
                 )
             grammar = reply_grammar(tokenizer, form, structure)
             constraint = self._compiler.compile(grammar, parts_alone(tokenizer, form, structure))
-        if form.reasoning or form.toolbox.tools:
-            reader: Reader = ChatReader(tokenizer, stop, form)
-        else:
-            reader = Reader(TextStream(tokenizer, stop, continues=form.place == "answer"))
-        return Prepared(ids, reader, constraint, self._suppressed(form, options), length - len(ids))
+
+        def reader() -> Reader:
+            if form.reasoning or form.toolbox.tools:
+                return ChatReader(tokenizer, stop, form)
+            return Reader(TextStream(tokenizer, stop, continues=form.place == "answer"))
+
+        constraints = [constraint, *(constraint and constraint.copy() for _ in range(count - 1))]
+        suppressed = self._suppressed(form, options)
+        return [Prepared(ids, reader(), each, suppressed, length - len(ids)) for each in constraints]
 
     def _suppressed(self, form: Form, options: Options) -> tuple[int, ...]:
         """A template may have no switch for thinking, but the model cannot begin without its marker."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ferrule.api.prompts import PromptTooLong
 from ferrule.base.errors import Error
 from ferrule.runtime.engine import Engine
-from ferrule.runtime.task import Scoring
+from ferrule.runtime.task import Averaging, Scoring
 from ferrule.text.tokenizer import Tokenizer
 
 Floats = NDArray[np.float32]
@@ -25,10 +25,22 @@ class Encoded(NamedTuple):
 class Scores:
     """Texts that are checked and tokenized, from `LLM.prepare_embed` or `LLM.prepare_rerank`."""
 
-    def __init__(self, engine: Engine, inputs: list[Encoded], width: int, finish: Callable[[Floats], Floats]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        inputs: list[Encoded],
+        width: int,
+        finish: Callable[[Floats], Floats],
+        averaged: bool = False,
+    ) -> None:
         self.tokens = sum(len(each.tokens) for each in inputs)
         self.truncated_tokens = sum(each.truncated for each in inputs)
-        self._tasks = [Scoring(each.tokens, width, len(each.tokens) - 1, each.second_text) for each in inputs]
+        self._tasks = [
+            Averaging(each.tokens, width)
+            if averaged
+            else Scoring(each.tokens, width, len(each.tokens) - 1, each.second_text)
+            for each in inputs
+        ]
         self._engine, self._width, self._finish = engine, width, finish
         self._started = self._cancelled = False
 

@@ -25,6 +25,7 @@ Use = Literal["generate", "embed", "rerank"]
 class LanguageModel:
     graph: Graph
     use: Use
+    averaged: bool = False  # the graph gives a row for each token, and the embedding is their mean
 
 
 def model_settings(file: ModelFile, vocabulary: int, context: int | None = None) -> ModelSettings:
@@ -52,6 +53,8 @@ def language_model(
         model = LanguageModel(Graph(logits(settings, weights, x)), "generate")
     elif pooling is Pooling.RANK:
         model = LanguageModel(Graph(heads.score(settings, weights, x)), "rerank")
+    elif pooling is Pooling.MEAN and not Graph(x).needs_whole_sequences:  # so that a long text is read in chunks
+        model = LanguageModel(Graph(heads.embedding(weights, x, Pooling.LAST)), "embed", averaged=True)
     else:
         model = LanguageModel(Graph(heads.embedding(weights, x, pooling)), "embed")
     if Store.SLOTS in model.graph.piece_bytes and model.graph.long_after < math.inf:

@@ -1,5 +1,6 @@
 """Keeping a reply to its grammar, with llguidance."""
 
+import copy
 import functools
 import re
 import threading
@@ -30,6 +31,12 @@ class Constraint:
         self._matcher, self._stop_ids = matcher, stop_ids
         self._mask, self._bias = b"", _BIASES[0]
         self.forced = self._next_forced()
+
+    def copy(self) -> "Constraint":
+        """For another reply, which goes on from here by itself."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     @property
     def finished(self) -> bool:

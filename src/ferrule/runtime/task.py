@@ -82,3 +82,18 @@ class Scoring(Task):
         check_finite(logits)
         self.logits[self.next_output - self._first :][: len(logits)] = logits
         self.next_output += len(logits)
+
+
+class Averaging(Scoring):
+    """Collects one row: the mean of the results at all positions, added in their order however they come."""
+
+    def __init__(self, tokens: list[int], width: int) -> None:
+        super().__init__(tokens, width, len(tokens) - 1)
+        self.next_output, self._total = 0, np.zeros(width)
+
+    def consume(self, logits: Logits, draft: list[int]) -> None:
+        check_finite(logits)
+        for row in logits:
+            self._total += row
+        self.next_output += len(logits)
+        self.logits[0] = self._total / len(self.tokens)

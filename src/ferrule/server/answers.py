@@ -115,14 +115,12 @@ def _with_preset(llm: LLM, model: Model, ask: Ask) -> tuple[list[Prompt], dict[s
 
 def _prepared(llm: LLM, model: Model, ask: Ask) -> list[Request]:
     prompts, options = _with_preset(llm, model, ask)
-    requests, scored, seed = [], 0, options.get("seed")
+    requests, scored = [], 0
     for prompt in prompts:
-        for choice in range(ask.n):
-            own: dict[str, Any] = {"seed": seed + choice} if isinstance(seed, int) and seed >= 0 else {}
-            requests.append(request := llm.prepare(prompt, **options | own))
-            scored += len(request.prompt_ids) * (1 + (options.get("logprobs") or 0))
-            if options.get("prompt_logprobs") and scored > MOST_PROMPT_LOGPROBS:
-                raise Error(f"The limit for a request is {MOST_PROMPT_LOGPROBS:,} log-probabilities of prompts.")
+        requests += llm.prepare_several(prompt, ask.n, **options)
+        scored += ask.n * len(requests[-1].prompt_ids) * (1 + (options.get("logprobs") or 0))
+        if options.get("prompt_logprobs") and scored > MOST_PROMPT_LOGPROBS:
+            raise Error(f"The limit for a request is {MOST_PROMPT_LOGPROBS:,} log-probabilities of prompts.")
     return requests
 
 
