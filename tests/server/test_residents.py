@@ -6,6 +6,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.devices import Card, offer
 from support.ollama_store import add_model
 from support.server import running, until
 
@@ -75,6 +76,17 @@ def test_models_that_fit_stay_together_up_to_the_limit(files):
         assert server.loaded() == ["pirate:latest", "small"]
         say(server, "wide")
         assert server.loaded() == ["small", "wide:latest"]
+
+
+def test_an_idle_model_leaves_a_card_that_the_next_does_not_fit(files, monkeypatch):
+    (card,) = offer(monkeypatch, Card())
+    with running(device="card", context=64) as server:
+        say(server, "pirate"), say(server, "wide")
+        assert server.loaded() == ["pirate:latest", "wide:latest"]
+        server.ollama.generate("wide", keep_alive=0)
+        card.room = 100 << 20
+        say(server, "wide")
+        assert server.loaded() == ["wide:latest"]
 
 
 def test_a_damaged_model_is_listed_and_refused_and_harms_no_other(server, files, tmp_path, monkeypatch):

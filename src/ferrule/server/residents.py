@@ -22,6 +22,7 @@ import anyio
 from ferrule.api.codec import Codec
 from ferrule.api.llm import LLM
 from ferrule.base.machine import free_memory
+from ferrule.runtime.devices import open_devices
 from ferrule.server.metrics import Metrics
 from ferrule.server.settings import Settings
 from ferrule.store.catalog import Model, Preset
@@ -55,6 +56,7 @@ class Resident(Generic[Loaded]):
 class Residents:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings, self._metrics = settings, metrics
+        self._cards = [each for each in open_devices(settings.device, settings.threads) if not each.shares_memory]
         self._open: dict[object, Resident[Any]] = {}  # those that take new requests, loaded or not yet
         self.extras: dict[Path, dict[str, Any]] = {}  # a draft model and adapters, by the file that they are for
         self.in_memory: list[Resident[Any]] = []
@@ -120,7 +122,7 @@ class Residents:
             if self._closing:
                 await asyncio.wait(self._closing)
                 continue
-            fits = newcomer.model.size + _WORKING_BYTES <= free_memory()
+            fits = self._fits(newcomer.model)
             if not self.in_memory or (fits and len(self.in_memory) < (self._settings.max_loaded or math.inf)):
                 return
             leaving = min(self.in_memory, key=lambda each: (each.users > 0, each in self._open.values(), each.expires))
@@ -128,6 +130,13 @@ class Residents:
             if leaving.users:
                 self._changed.clear()
                 await self._changed.wait()
+
+    def _fits(self, model: Model) -> bool:
+        """Where devices have memory of their own, it has to fit on those, or it would spill to the CPU."""
+        if not self._cards:
+            return model.size + _WORKING_BYTES <= free_memory()
+        room = sum(card.free_memory() for card in self._cards)
+        return model.size + _WORKING_BYTES <= room and free_memory() >= _WORKING_BYTES
 
     def _retire(self, resident: Resident[Any]) -> None:
         self._open = {key: each for key, each in self._open.items() if each is not resident}
