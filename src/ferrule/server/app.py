@@ -7,19 +7,19 @@ from starlette.types import ASGIApp
 
 from ferrule.base.errors import Error
 from ferrule.base.version import __version__
-from ferrule.server import basics
+from ferrule.server import basics, tokens
 from ferrule.server.anthropic import messages
 from ferrule.server.codecs import clips, streams
 from ferrule.server.errors import error_response
 from ferrule.server.guards import Admission, SiteGuard
-from ferrule.server.ollama import generation, listing, storing
+from ferrule.server.ollama import generation, listing, storing, vectors
 from ferrule.server.openai import chat, completions, embeddings, models, responses
 from ferrule.server.service import Service
 
 _ROUTES = {
-    "": [basics],
+    "": [basics, tokens],
     "/v1": [chat, completions, responses, embeddings, models, messages, clips, streams],
-    "/api": [generation, listing, storing],
+    "/api": [generation, vectors, listing, storing],
 }
 
 

@@ -1,4 +1,4 @@
-"""/api/chat, /api/generate and the embeddings."""
+"""/api/chat and /api/generate."""
 
 import time
 from collections.abc import Callable
@@ -13,11 +13,10 @@ from ferrule.runtime.replies import Piece, Reply
 from ferrule.server.answers import Answer, Ask, answering
 from ferrule.server.conversations import arguments_of, logprob_entry
 from ferrule.server.descriptions import has_template
-from ferrule.server.ollama.requests import Chat, Generate, Generating, Loading, packed
+from ferrule.server.ollama.requests import Chat, Generate, Generating, packed
 from ferrule.server.service import Served, Service
 from ferrule.server.shapes import Object
 from ferrule.server.transport import Chunks, Json, Lines, line, new_router
-from ferrule.server.vectors import Inputs, scored, shortened
 
 router = new_router()
 Wording = Callable[[Piece | Reply, Reply | None], Object]  # from a part, and with the last the whole reply
@@ -115,40 +114,3 @@ def _figures(answer: Answer, reply: Reply, started: float) -> Object:
     figures |= {"prompt_eval_count": usage.prompt_tokens, "eval_count": usage.completion_tokens}
     figures |= {f"{name}_duration": max(round(each * 1e9), 1) for name, each in seconds.items()}
     return figures | ({"truncated_tokens": usage.truncated_tokens} if usage.truncated_tokens else {})
-
-
-class Embed(Loading):
-    HARMLESS = {*Loading.HARMLESS, "prompt"}  # Open WebUI sends the text under both calls' names
-
-    input: Inputs = []
-    dimensions: int = 0
-
-
-class OneEmbedding(Loading):
-    HARMLESS = {*Loading.HARMLESS, "input"}
-
-    prompt: str = ""
-
-
-@router.post("/embed")
-async def embed(body: Embed, service: Served) -> Response:
-    started, texts = time.perf_counter(), [] if body.input == [""] else body.input
-    result = await scored(
-        service, body.model, lambda llm: llm.prepare_embed(texts, truncate=body.truncate), body.keep_alive
-    )
-    figures = {"prompt_eval_count": result.tokens, "total_duration": round((time.perf_counter() - started) * 1e9)}
-    head = {"model": result.model} | figures | result.truncation
-    return await Json.built(lambda: head | {"embeddings": shortened(result.values, body.dimensions or None).tolist()})
-
-
-@router.post("/embeddings")
-async def one_embedding(body: OneEmbedding, service: Served) -> Response:
-    """The older call, whose vector is not scaled to length 1."""
-    texts = [body.prompt] if body.prompt else []
-    result = await scored(
-        service,
-        body.model,
-        lambda llm: llm.prepare_embed(texts, normalize=False, truncate=body.truncate),
-        body.keep_alive,
-    )
-    return Json({"embedding": result.values.ravel().tolist()} | result.truncation)

@@ -7,12 +7,12 @@ from pydantic import Field
 
 from ferrule.base.errors import Error
 from ferrule.runtime.replies import Piece, Reply, Usage
-from ferrule.server.answers import Ask, answering
+from ferrule.server.answers import Answer, Ask, answering
 from ferrule.server.conversations import Alternatives, Effort, Message, Tool, logprob_entry, named_choice, tool_call
-from ferrule.server.openai.common import DEFAULTS, Generating, ending, heading, usage_of
+from ferrule.server.openai.common import DEFAULTS, Generating, ending, heading, whole_answer
 from ferrule.server.service import Served, Service
 from ferrule.server.shapes import Many, Object, Shape
-from ferrule.server.transport import Chunks, Events, Json, event, new_router
+from ferrule.server.transport import Chunks, Events, event, new_router
 from ferrule.text.tools import ToolCallDelta
 
 router = new_router()
@@ -67,14 +67,12 @@ class ChatCompletion(Generating):
 
 @router.post("/chat/completions")
 async def chat_completion(body: ChatCompletion, service: Served) -> Response:
+    def choice(_: Answer, index: int, reply: Reply) -> Object:
+        return _choice(body, index, reply, message=_message(reply))
+
     if body.stream:
         return Events(_chunks(service, body))
-    async with answering(service, body.ask()) as answer:
-        replies = await answer.replies()
-    head = heading(answer, "chatcmpl", "chat.completion") | {"usage": usage_of([r.usage for r in replies], body.n)}
-    return await Json.built(
-        lambda: head | {"choices": [_choice(body, *each, message=_message(each[1])) for each in enumerate(replies)]}
-    )
+    return await whole_answer(service, body.ask(), "chatcmpl", "chat.completion", choice)
 
 
 async def _chunks(service: Service, body: ChatCompletion) -> Chunks:

@@ -1,18 +1,19 @@
 """What OpenAI's ways of asking for text have in common, with the fields that llama-server and vLLM add."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from ferrule.base.errors import Error
-from ferrule.runtime.replies import Usage
-from ferrule.server.answers import Answer
+from ferrule.runtime.replies import Reply, Usage
+from ferrule.server.answers import Answer, Ask, answering
 from ferrule.server.conversations import ANY_OBJECT
+from ferrule.server.service import Service
 from ferrule.server.settings import MOST_CHOICES
 from ferrule.server.shapes import Duration, Many, Neutral, Object, Shape, Texts
-from ferrule.server.transport import event
+from ferrule.server.transport import Json, event
 
 DEFAULTS = {"temperature": 1}
 DONE = b"data: [DONE]\n\n"
@@ -127,6 +128,15 @@ def usage_of(usages: Sequence[Usage], n: int) -> Object:
         "prompt_tokens_details": details,
         "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in usages)},
     }
+
+
+async def whole_answer(
+    service: Service, ask: Ask, prefix: str, kind: str, choice: Callable[[Answer, int, Reply], Object]
+) -> Json:
+    async with answering(service, ask) as answer:
+        replies = await answer.replies()
+    head = heading(answer, prefix, kind) | {"usage": usage_of([each.usage for each in replies], ask.n)}
+    return await Json.built(lambda: head | {"choices": [choice(answer, *each) for each in enumerate(replies)]})
 
 
 def ending(body: Generating, head: Object, usages: dict[int, Usage]) -> bytes:

@@ -10,10 +10,10 @@ from starlette.concurrency import run_in_threadpool
 from ferrule.runtime.replies import Logprob, Piece, Reply, Usage
 from ferrule.server.answers import Answer, Ask, answering
 from ferrule.server.conversations import Alternatives
-from ferrule.server.openai.common import DEFAULTS, Generating, ending, heading, usage_of
+from ferrule.server.openai.common import DEFAULTS, Generating, ending, heading, whole_answer
 from ferrule.server.service import Served, Service
 from ferrule.server.shapes import Many, Object
-from ferrule.server.transport import Chunks, Events, Json, event, new_router
+from ferrule.server.transport import Chunks, Events, event, new_router
 
 router = new_router()
 _Ids = Many[StrictInt]
@@ -78,14 +78,12 @@ def _spelled(token: Logprob) -> str:
 
 @router.post("/completions")
 async def completion(body: Completion, service: Served) -> Response:
+    def choice(answer: Answer, index: int, reply: Reply) -> Object:
+        return _Choice(body, answer, index).of(reply)
+
     if body.stream:
         return Events(_chunks(service, body))
-    async with answering(service, body.ask()) as answer:
-        replies = await answer.replies()
-    head = heading(answer, "cmpl", "text_completion") | {"usage": usage_of([each.usage for each in replies], body.n)}
-    return await Json.built(
-        lambda: head | {"choices": [_Choice(body, answer, index).of(each) for index, each in enumerate(replies)]}
-    )
+    return await whole_answer(service, body.ask(), "cmpl", "text_completion", choice)
 
 
 async def _chunks(service: Service, body: Completion) -> Chunks:
