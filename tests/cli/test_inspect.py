@@ -32,10 +32,13 @@ def test_text_shows_type_keys_and_tensors(tmp_path):
         assert part in text
 
 
-def test_unreadable_types_are_shown(tmp_path):
-    path = retyped(foreign_file(tmp_path / "a.gguf", {"general.file_type": 77}, {"a": np.zeros(32, np.int8)}), "a", 31)
+@pytest.mark.parametrize(("type_id", "shown"), [(31, "Q4_0_4_4 (withdrawn)"), (200, "unknown (200)")])
+def test_unreadable_types_are_shown(tmp_path, type_id, shown):
+    path = retyped(
+        foreign_file(tmp_path / "a.gguf", {"general.file_type": 77}, {"a": np.zeros(32, np.int8)}), "a", type_id
+    )
     text = invoke("inspect", path).stdout
-    assert "Q4_0_4_4 (withdrawn)" in text and "unknown (77)" in text
+    assert shown in text and "unknown (77)" in text
 
 
 def test_a_files_strings_cannot_steer_the_terminal(tmp_path):

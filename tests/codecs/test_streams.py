@@ -1,5 +1,8 @@
 """However a clip is cut up, batched or threaded, its results have the same bits."""
 
+import gc
+import mmap
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -91,6 +94,43 @@ def test_no_table_of_positions_runs_out(seeded):
     loop, decoder = random.integers(codec.codebook_size, size=(4, 300)), codec.decoder()
     rounds = [decoder.push(loop) for _ in range(16)]
     np.testing.assert_allclose(rounds[-1], rounds[1], atol=1e-4)
+
+
+@pytest.mark.parametrize("direction", ["encoder", "decoder"])
+def test_a_long_streams_memory_stays_flat(seeded, monkeypatch, direction):
+    codec, mapped, real = seeded("mimi").codec, [], mmap.mmap
+    piece = voice(100 * codec.hop / 24000, 24000) if direction == "encoder" else np.ones((4, 100), int)
+    stream = codec.encoder(codebooks=4) if direction == "encoder" else codec.decoder()
+    for _ in range(6):  # until its ring of pages has gone round
+        stream.push(piece)
+    monkeypatch.setattr(mmap, "mmap", lambda *given, **named: mapped.append(given) or real(*given, **named))
+    tracemalloc.start()
+    try:
+        for _ in range(15):  # past frame 2,049
+            stream.push(piece)
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert not mapped and held < 20_000  # these frames' codes alone take more
+
+
+def test_a_mimi_file_without_a_window_sees_250_positions(seeded, tmp_path):
+    codes = np.random.default_rng(0).integers(64, size=(4, 140))  # each frame has two positions
+
+    def decoded(window):
+        with ferrule.gguf.open(seeded("mimi").codec.path) as file:
+            keys = {key: value for key, value in file.typed_metadata.items() if key != "codec.sliding_window"}
+            ferrule.gguf.write(
+                path := tmp_path / f"{window}.gguf",
+                keys | ({"codec.sliding_window": window} if window else {}),
+                file.tensors,
+            )
+        with ferrule.Codec(path) as codec:
+            return codec.decode(codes)
+
+    unstated = decoded(None)
+    assert [np.array_equal(unstated, decoded(window)) for window in (249, 250, 251)] == [False, True, False]
 
 
 def test_the_noise_of_snac_repeats(tmp_path, seeded):

@@ -118,6 +118,16 @@ def test_fall_backs_are_reported_with_the_true_bits(tmp_path, out, row, expected
     assert {kind for kind, _, _ in contents(out)[1].values()} == {expected, "F32"}
 
 
+@pytest.mark.parametrize(("row", "expected", "bits"), [(576, "Q5_0", 5.5), (288, "Q5_0", 5.5), (14, "F16", 16)])
+def test_a_recipe_falls_back_as_an_override_does(tmp_path, out, row, expected, bits):
+    plan = convert(llama_shapes(tmp_path / "a.gguf", row=row), out, "Q4_K_M")
+    assert any(f"fell back from Q4_K to {expected}: rows of {row}" in remark for remark in plan.remarks)
+    with ferrule.gguf.open(out) as file:
+        query, tensors = file.tensors["blk.0.attn_q.weight"], file.tensors.values()
+        assert (query.type.name, 8 * query.nbytes / query.size) == (expected, bits)
+        assert plan.bits_per_weight == pytest.approx(8 * sum(t.nbytes for t in tensors) / sum(t.size for t in tensors))
+
+
 def test_quantizing_twice_needs_the_flag_but_decoding_does_not(tmp_path, out):
     convert(llama_shapes(tmp_path / "a.gguf"), eight := tmp_path / "eight.gguf", "Q8_0")
     with pytest.raises(Error, match=r"already quantized.*--requantize"):

@@ -159,7 +159,17 @@ def test_impossible_alignments_are_refused(tmp_path, alignment):
 
 @pytest.mark.parametrize(
     ("type_id", "message"),
-    [(4, "Q4_2"), (5, "Q4_3"), (31, "Q4_0_4_4"), (33, "Q4_0_8_8"), (36, "IQ4_NL_4_4"), (200, "unknown type 200")],
+    [
+        (4, "Q4_2"),
+        (5, "Q4_3"),
+        (31, "Q4_0_4_4"),
+        (32, "Q4_0_4_8"),
+        (33, "Q4_0_8_8"),
+        (36, "IQ4_NL_4_4"),
+        (37, "IQ4_NL_4_8"),
+        (38, "IQ4_NL_8_8"),
+        (200, "unknown type 200"),
+    ],
 )
 def test_unreadable_types_fail_only_when_used(path, type_id, message):
     with ferrule.gguf.open(retyped(path, "first.weight", type_id)) as file:

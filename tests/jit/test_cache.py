@@ -28,19 +28,20 @@ def result(process):
 
 
 def test_a_shared_damaged_or_unwritable_cache_works(tmp_path):
-    first, second = start(tmp_path), start(tmp_path)
+    home = tmp_path / "кэш 缓存"
+    first, second = start(home), start(home)
     expected = result(first)
     assert result(second) == expected
-    entries = {path: (path.read_bytes(), path.stat().st_ino) for path in (tmp_path / "kernels").iterdir()}
+    entries = {path: (path.read_bytes(), path.stat().st_ino) for path in (home / "kernels").iterdir()}
     assert len(entries) == 3  # the encoder, and the pool's two
-    assert result(start(tmp_path)) == expected
+    assert result(start(home)) == expected
     assert all(path.stat().st_ino == inode for path, (_, inode) in entries.items())
 
     emptied, cut, flipped = entries
     emptied.write_bytes(b"")
     cut.write_bytes(entries[cut][0][:500])
     flipped.write_bytes(entries[flipped][0][:200] + b"\xcc" + entries[flipped][0][201:])
-    assert result(start(tmp_path)) == expected
+    assert result(start(home)) == expected
     assert all(path.read_bytes() == content for path, (content, _) in entries.items())
 
     assert result(start(emptied / "not a folder")) == expected

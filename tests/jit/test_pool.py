@@ -1,3 +1,4 @@
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -52,3 +53,10 @@ def test_idle_workers_fall_asleep():
             return
         time.sleep(0.01)
     pytest.fail("the worker is still spinning")
+
+
+def test_threads_that_the_system_never_runs_delay_nobody(monkeypatch):
+    monkeypatch.setattr(jit.pool.Pool, "_serve", lambda pool, thread: None)
+    pool, ended = jit.pool.Pool(8), threading.Event()
+    threading.Thread(target=lambda: exercise(pool, 0) or ended.set(), daemon=True).start()
+    assert ended.wait(120)

@@ -144,8 +144,9 @@ def test_companion_scales_are_applied(tmp_path, name, largest, file_type):
     assert name in invoke("inspect", path).stdout.split("Metadata")[0]
 
 
-def test_an_unknown_file_type_over_valid_tensors_runs(small_model, tmp_path):
-    ids, odd = random_ids(5), rewritten(small_model, tmp_path / "m.gguf", {"general.file_type": 33})
+@pytest.mark.parametrize("file_type", [33, 500], ids=["withdrawn", "unknown"])
+def test_an_unknown_file_type_over_valid_tensors_runs(small_model, tmp_path, file_type):
+    ids, odd = random_ids(5), rewritten(small_model, tmp_path / "m.gguf", {"general.file_type": file_type})
     np.testing.assert_array_equal(ferrule.LLM(odd).logits(ids), ferrule.LLM(small_model).logits(ids))
 
 
