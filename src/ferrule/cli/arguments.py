@@ -23,6 +23,7 @@ Draft = Annotated[
     str | None, typer.Option(metavar="MODEL", help="A smaller model that guesses ahead. Replies stay the same.")
 ]
 CacheType = Annotated[str | None, typer.Option(help="Of keys and values: F16, or Q8_0 for about half the memory.")]
+Parallel = Annotated[int, typer.Option(min=1, max=64, help="The most replies that a model makes at once.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

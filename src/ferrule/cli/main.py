@@ -14,6 +14,7 @@ import typer
 
 from ferrule.base.errors import Error
 from ferrule.base.version import __version__
+from ferrule.cli.batch import batch
 from ferrule.cli.bench import bench
 from ferrule.cli.codec import decode, encode
 from ferrule.cli.compare import compare
@@ -32,6 +33,7 @@ from ferrule.cli.store import list_models, pull, rm
 COMMANDS: list[Callable[..., None]] = [
     run,
     serve,
+    batch,
     pull,
     list_models,
     rm,

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from ferrule.base.errors import Error, whole_number
-from ferrule.cli.arguments import repeated
+from ferrule.cli.arguments import Parallel, repeated
+from ferrule.cli.cluster import Ray, Workers, check_ray
 from ferrule.cli.loading import Loading, with_loading
 
 _Names = list[str] | None
@@ -19,7 +20,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 11434,
     api_key: Annotated[str | None, typer.Option(envvar="FERRULE_API_KEY", help="Clients must send it.")] = None,
-    parallel: Annotated[int, typer.Option(min=1, max=64, help="The most replies that a model makes at once.")] = 64,
+    parallel: Parallel = 64,
     max_queue: Annotated[int, typer.Option(min=1, help="The most requests that run or wait.")] = 512,
     max_loaded: Annotated[
         int | None, typer.Option(min=1, help="The most models in memory. By default, as many as fit.")
@@ -36,6 +37,8 @@ def serve(
     draft: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A smaller model that guesses ahead for the first MODEL.")
     ] = None,
+    ray: Ray = None,
+    workers: Workers = None,
     *,
     loading: Loading,
 ) -> None:
@@ -48,6 +51,7 @@ def serve(
     from ferrule.server import process
     from ferrule.server.settings import Settings, duration
 
+    check_ray(ray, workers)
     if api_key is not None and not api_key.strip():
         raise Error("The API key is empty. Give one, or leave --api-key out.")
     for origin in allow_origin or ():
@@ -73,4 +77,9 @@ def serve(
         adapters=loading.adapters(),
         verbose=verbose,
     )
-    process.serve(settings)
+    if ray is None:
+        process.serve(settings)
+    else:
+        from ferrule.cluster.replicas import serve_replicas
+
+        serve_replicas(ray, settings, workers)

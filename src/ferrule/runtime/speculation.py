@@ -20,6 +20,9 @@ class Lookup:
 
     def draft(self, tokens: list[int], room: int, model: Guesser | None) -> list[int]:
         """The longer the reply has been repeating something, the more is guessed. Elsewhere, `model` is asked."""
+        if room < 2:  # as in every wide batch, where looking would cost each token and gain nothing
+            self._guessed = False
+            return model(tokens, room) if model else []
         for position in range(self._indexed, len(tokens)):
             self._followers[tuple(tokens[position - _KEY_TOKENS : position])] = position
         self._indexed = max(len(tokens), self._indexed)
