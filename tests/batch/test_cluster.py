@@ -108,6 +108,11 @@ def test_replicas_are_one_server(cluster, small_model):
             assert "one replica" in http.post("/api/copy", json={"source": small_model.stem, "destination": "b"}).text
             assert "not served here" in http.post("/api/show", json={"model": "another"}).text
             assert "already running" in spawn(*command[3:], **options).stderr
+            long = {"prompt": "Hi", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+            with http.stream("POST", "/v1/completions", json=long) as under_way:
+                process.terminate()
+                assert under_way.read().endswith(b"[DONE]\n\n")
+            assert process.wait(120) == 0
         finally:
             process.terminate()
     with pytest.raises(httpx.TransportError):

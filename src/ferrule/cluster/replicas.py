@@ -1,5 +1,7 @@
 """The server as Ray Serve replicas, behind one proxy on the head node."""
 
+import contextlib
+import io
 import logging
 import socket
 import time
@@ -21,6 +23,7 @@ from ferrule.server.service import Service
 from ferrule.server.settings import DRAIN_SECONDS, MOST_STORED_BYTES, Settings
 
 _log = logging.getLogger(__name__)
+_NAME = "ferrule"
 # Ray's proxy would fill the replica on its own node before it used another.
 _SPREAD = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0"}}}
 
@@ -94,11 +97,27 @@ def _serve(settings: Settings, crew: Crew, host: str) -> None:
             logging_config={"enable_access_log": settings.verbose},
             controller_options=_SPREAD,
         )
-        serve.run(replicas.bind(own, crew, is_loopback(host), responses.bind(MOST_STORED_BYTES)), name="ferrule")
+        serve.run(replicas.bind(own, crew, is_loopback(host), responses.bind(MOST_STORED_BYTES)), name=_NAME)
         _log.warning("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, settings.port)
+        _until_stopped()
+    except (RuntimeError, ray.exceptions.RayError) as error:
+        raise Error(f"Ray Serve could not start the server. {_cause(error)}") from None
+    finally:
+        with contextlib.redirect_stdout(io.StringIO()):  # Ray tells of its controller's end as of a failure
+            serve.shutdown()
+
+
+def _until_stopped() -> None:
+    with contextlib.suppress(KeyboardInterrupt, SystemExit):
         while True:
             time.sleep(3600)
-    except (RuntimeError, ray.exceptions.RayError) as error:
-        raise Error(f"Ray Serve could not start the server. {str(error).strip().splitlines()[-1]}") from None
-    finally:
-        serve.shutdown()
+    _log.warning("Stopping once the requests under way have ended. Ctrl-C stops at once.")
+    with contextlib.suppress(TimeoutError):
+        serve.delete(_NAME)  # while the proxy still carries their replies
+
+
+def _cause(error: Exception) -> str:
+    """The last line of a replica's traceback, or else of Ray's own."""
+    parts = (part for each in serve.status().applications.values() for part in each.deployments.values())
+    text = next((part.message for part in parts if "Traceback" in part.message), str(error))
+    return text.strip().splitlines()[-1].removeprefix(f"{Error.__module__}.Error: ")
