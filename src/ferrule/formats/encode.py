@@ -45,17 +45,21 @@ def quantize(
             [*addresses, values.size, columns.ctypes.data, row_length, importance is not None],
             jit.ceil_div(values.size, kernels.WEIGHTS_AN_ITEM),
         )
-    if faults[kernels.NOT_FINITE]:
-        raise Error("The weights include NaN or infinity.")
-    if faults[kernels.TOO_LARGE]:
-        largest = float(np.abs(values).max())
-        raise Error(f"Weights as large as {largest:.3g} are beyond what {kind.name} can hold. Use BF16 or F32.")
+    check_faults(faults, values, kind)
     if kind.name in _LEAST_PEAKS and 0 < (largest := float(np.abs(values).max(initial=0))) < _LEAST_PEAKS[kind.name]:
         raise Error(
             f"{kind.name} would lose most of these weights, whose largest is {largest:.3g}. "
             "Divide them by a scale of the whole tensor first, and store that beside them as NAME.scale."
         )
     return out
+
+
+def check_faults(faults: NDArray[np.int64], values: NDArray[np.floating], kind: TensorType) -> None:
+    if faults[kernels.NOT_FINITE]:
+        raise Error("The weights include NaN or infinity.")
+    if faults[kernels.TOO_LARGE]:
+        largest = float(np.abs(values).max())
+        raise Error(f"Weights as large as {largest:.3g} are beyond what {kind.name} can hold. Use BF16 or F32.")
 
 
 def _reals(array: ArrayLike, what: str) -> NDArray[np.floating]:

@@ -16,7 +16,7 @@ from ferrule.formats.encoders.lanes import Vectors
 from ferrule.formats.encoders.packing import Packer
 from ferrule.formats.encoders.rounding import Fit, Line, Rounder, SubBlock, Tally, ratio
 from ferrule.formats.terms import Arithmetic, Lookup, Signed, Term
-from ferrule.jit import Index, Value, Variable, f32, i32, i64
+from ferrule.jit import Value, Variable, f32, i32, i64
 
 _TOGETHER = 4  # partners of one second half that one turn of the loop compares
 _WORTH_A_MERGE = 4
@@ -104,7 +104,7 @@ class SignedGridRounder(Rounder):
 
     def round(self, sub: SubBlock, line: Line, packer: Packer | None = None) -> Fit:
         inverse, tally, width = ratio(1.0, line.scale), Tally(), self._grid.width
-        with jit.loop(sub.size, step=8) as start:
+        with sub.steps(8) as start:
             signs = self._signs(sub.x + start, sub.importance + start)
             with jit.loop(8, step=width) as part:
                 places = [start + part + i for i in range(width)]
@@ -112,8 +112,9 @@ class SignedGridRounder(Rounder):
                 x = [(sub.x[place].view(i32) ^ flip).view(f32) for place, flip in zip(places, flips, strict=True)]
                 importance = [sub.importance[place] for place in places]
                 point, codes = self._grid.nearest([each * inverse for each in x], importance)
-                for each, code, weight in zip(x, codes, importance, strict=True):
-                    tally.add_weight(jit.fma(-line.scale, code, each), code, weight)
+                for place, flip, each, code, weight in zip(places, flips, x, codes, importance, strict=True):
+                    tally.add_weight(residual := jit.fma(-line.scale, code, each), code, weight)
+                    sub.report(place, (residual.view(i32) ^ flip).view(f32))
                 if packer:
                     packer.put(self._grid.lookup.index, sub.first + start + part, point)
             if packer:
@@ -143,17 +144,20 @@ class ShiftedGridRounder(Rounder):
     def round(self, sub: SubBlock, line: Line, packer: Packer | None = None) -> Fit:
         inverse, total, run = ratio(1.0, line.scale), Tally(), self._shift.leaves[0].run
         points = Vectors.new(i32, 2 * run // 8)  # [shift, point]
-        fits = Vectors.new(f32, 2 * len(Fit._fields))
+        fits, residuals = Vectors.new(f32, 2 * len(Fit._fields)), Vectors.new(f32, 2 * run)
         low, high = self._shift.range
-        with jit.loop(sub.size, step=run) as first:
+        with sub.steps(run) as first:
             with jit.loop(2) as side:
                 shift, tally = jit.select(side > 0, f32(high), low), Tally()
-                with jit.loop(run // 8) as group:
-                    points[side * (run // 8) + group] = self._point(sub, first + group * 8, line, inverse, shift, tally)
+                with jit.loop(run, step=8) as start:
+                    eight, at = sub.part(first + start, 8), side * run + start
+                    points[at // 8] = self._point(eight, line, inverse, shift, tally, residuals + at)
                 for place, value in enumerate(tally.fit):
                     fits[2 * place + side] = value
             upward = fits[1] < fits[0]
             total.add(Fit(*(jit.select(upward, fits[2 * i + 1], fits[2 * i]) for i in range(len(Fit._fields)))))
+            for i in range(run):
+                sub.report(first + i, jit.select(upward, residuals[run + i], residuals[i]))
             if packer:
                 packer.put(self._shift, sub.first + first, jit.select(upward, f32(high), low))
                 for index in range(run // 8):
@@ -161,11 +165,12 @@ class ShiftedGridRounder(Rounder):
                     packer.put(self._grid.lookup.index, sub.first + first + 8 * index, point)
         return total.fit
 
-    def _point(self, sub: SubBlock, start: Index, line: Line, inverse: Value, shift: Value, tally: Tally) -> Value:
-        x, importance = [sub.x[start + i] for i in range(8)], [sub.importance[start + i] for i in range(8)]
+    def _point(self, sub: SubBlock, line: Line, inverse: Value, shift: Value, tally: Tally, left: Vectors) -> Value:
+        x, importance = [sub.x[i] for i in range(8)], [sub.importance[i] for i in range(8)]
         point, codes = self._grid.nearest([each * inverse - shift for each in x], importance)
-        for each, code, weight in zip(x, codes, importance, strict=True):
-            tally.add_weight(jit.fma(-line.scale, code + shift, each), code + shift, weight)
+        for i, code in enumerate(codes):
+            left[i] = residual = jit.fma(-line.scale, code + shift, x[i])
+            tally.add_weight(residual, code + shift, importance[i])
         return point
 
 
@@ -176,3 +181,13 @@ def grid_rounder(code: Term) -> Rounder | None:
         case Arithmetic(operator.add, Lookup() as points, shift):
             return ShiftedGridRounder(points, shift)
     return None
+
+
+def rounded_together(code: Term) -> int:
+    """How many neighbouring weights this code's rounder decides in one step."""
+    match code:
+        case Signed():
+            return 8
+        case Arithmetic(operator.add, Lookup(), shift):
+            return shift.leaves[0].run
+    return 1

@@ -6,17 +6,18 @@ from collections.abc import Callable
 from ferrule import jit
 from ferrule.formats.description import BlockFormat
 from ferrule.formats.encoders.efforts import EFFORTS
-from ferrule.formats.encoders.grids import grid_rounder
+from ferrule.formats.encoders.fed_search import FedSearch
+from ferrule.formats.encoders.feedback import Feedback
 from ferrule.formats.encoders.lanes import Vectors
-from ferrule.formats.encoders.levels import levels_of
 from ferrule.formats.encoders.packing import Packer
-from ferrule.formats.encoders.rounding import ScalarRounder, ratio
+from ferrule.formats.encoders.rounding import SubBlock, ratio
 from ferrule.formats.encoders.search import Search
 from ferrule.formats.reals import REAL_TYPES, is_finite, load_reals, narrow, widen
 from ferrule.formats.tensor_types import TensorType
-from ferrule.jit import Bytes, Floats, Index, Longs, Pointer, Value, Variable, f32, i32, u8, u32
+from ferrule.jit import Bytes, Floats, Index, Ints, Longs, Pointer, Value, Variable, f32, i32, u8, u32
 
 WEIGHTS_AN_ITEM = 1 << 14
+LONGEST_FED_ROW = 57344  # its residuals lie in a thread's scratch memory
 NOT_FINITE, TOO_LARGE = range(2)  # places in `faults`
 _LEAST_IMPORTANCE = 1e-7  # of a block's greatest: weights of no importance are still rounded to something near
 
@@ -51,7 +52,7 @@ def _one_block_a_lane(size: int, load: Callable[[int, Index], Value]) -> Vectors
     return result
 
 
-def _store_blocks(words: list[Value], out: Pointer, size: int, count: Value) -> None:
+def _store_blocks(words: list[Value], out: Pointer, size: int, count: Value, stride: Index) -> None:
     lanes = jit.target().lanes
     padded = [*words, *[words[0]] * (-len(words) % lanes)]
     blocks = jit.scratch(u32, len(padded) * lanes)
@@ -59,7 +60,7 @@ def _store_blocks(words: list[Value], out: Pointer, size: int, count: Value) -> 
         for lane, row in enumerate(jit.transpose(padded[start : start + lanes])):
             (blocks + (lane * len(padded) + start)).store(row)
     with jit.loop(count) as block:
-        (out + block * size).store((blocks + block * len(padded)).cast(u8).load(size))
+        (out + block * stride).store((blocks + block * len(padded)).cast(u8).load(size))
 
 
 def _weigh(importance: Vectors, x: Vectors, size: int, stress: float, measured: Value) -> None:
@@ -95,7 +96,7 @@ def encode_blocks(
 ) -> None:
     format, effort, lanes = kind.storage, EFFORTS[kind.name], jit.target().lanes
     assert isinstance(format, BlockFormat)
-    size, code = format.weights, format.weight.code
+    size = format.weights
     stop = jit.minimum((item + 1) * WEIGHTS_AN_ITEM, weights) // size
     with jit.loop(stop, start=item * (WEIGHTS_AN_ITEM // size), step=lanes) as first:
         starts = [jit.minimum(first + lane, stop - 1) * size for lane in range(lanes)]
@@ -109,7 +110,44 @@ def encode_blocks(
         _report(faults, NOT_FINITE, is_finite(check.value))
         _weigh(emphasis, values, size, effort.stress, has_importance)
 
-        rounder = grid_rounder(code) or ScalarRounder(levels_of(code, effort.code_limit), bool(format.weight.offset))
         packer = Packer(format)
-        _report(faults, TOO_LARGE, Search(format, rounder, effort, values, emphasis).encode(packer, has_importance))
-        _store_blocks(packer.words(), out + first * format.size, format.size, jit.minimum(stop - first, lanes))
+        search = Search(format, effort, SubBlock(values, emphasis, 0, size))
+        _report(faults, TOO_LARGE, search.encode(packer, has_importance))
+        count = jit.minimum(stop - first, lanes)
+        _store_blocks(packer.words(), out + first * format.size, format.size, count, format.size)
+
+
+@jit.kernel
+def encode_rows(
+    item: Value,
+    x: Floats,
+    out: Bytes,
+    faults: Longs,
+    rows: Value,
+    row_length: Value,
+    importance: Floats,
+    spread: Floats,
+    order: Ints,
+    *,
+    kind: TensorType,
+) -> None:
+    """With error feedback. An item has a row in each lane."""
+    format, effort, lanes = kind.storage, EFFORTS[kind.name], jit.target().lanes
+    assert isinstance(format, BlockFormat)
+    size, first = format.weights, item * lanes
+    row_bytes, count = row_length // size * format.size, jit.minimum(rows - first, lanes)
+    own = [x + jit.minimum(first + lane, rows - 1) * row_length for lane in range(lanes)]
+    residuals, emphasis = Vectors.new(f32, LONGEST_FED_ROW), Vectors.new(f32, size)
+    with jit.loop(row_length, step=size) as start:
+        values = _one_block_a_lane(size, lambda lane, i: (own[lane] + (start + i)).load(lanes))
+        feedback = Feedback(spread, order, residuals, row_length, start)
+        feedback.take_on(values, start, size, 0, start)
+        with jit.loop(size) as i:
+            emphasis[i], residuals[start + i] = importance[start + i], f32(0)
+        _weigh(emphasis, values, size, 0, i32(0))  # no stress and no gain: feedback mends shrinking too
+
+        packer = Packer(format)
+        search = FedSearch(format, effort, SubBlock(values, emphasis, 0, size), feedback)
+        _report(faults, TOO_LARGE, search.encode(packer, i32(0)))
+        place = out + (first * row_bytes + start // size * format.size)
+        _store_blocks(packer.words(), place, format.size, count, row_bytes)

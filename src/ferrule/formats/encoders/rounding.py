@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,16 @@ class SubBlock:
     importance: Vectors
     first: Index  # in its block
     size: int
+
+    def part(self, first: Index, size: int) -> SubBlock:
+        return SubBlock(self.x + first, self.importance + first, self.first + first, size)
+
+    def steps(self, together: int) -> AbstractContextManager[Index]:
+        """The first of each so many weights that are rounded together. Read `x` within the step."""
+        return jit.loop(self.size, step=together)
+
+    def report(self, i: Index, residual: Value) -> None:
+        """What rounding took from a weight of this step."""
 
 
 class Line(NamedTuple):
@@ -90,10 +101,11 @@ class ScalarRounder(Rounder):
 
     def round(self, sub: SubBlock, line: Line, packer: Packer | None = None) -> Fit:
         inverse, tally = ratio(1.0, line.scale), Tally()
-        with jit.loop(sub.size) as i:
+        with sub.steps(1) as i:
             x = sub.x[i] + line.offset if self._has_offset else sub.x[i]
             code, rank = self._levels.nearest(x * inverse)
-            tally.add_weight(jit.fma(-line.scale, code, x), code, sub.importance[i])
+            sub.report(i, residual := jit.fma(-line.scale, code, x))
+            tally.add_weight(residual, code, sub.importance[i])
             if packer:
                 self._levels.store(packer, sub.first + i, rank)
         return tally.fit

@@ -15,10 +15,11 @@ import numpy as np
 
 from ferrule import jit
 from ferrule.formats.description import BlockFormat
+from ferrule.formats.encoders.grids import grid_rounder
 from ferrule.formats.encoders.lanes import Vectors
 from ferrule.formats.encoders.levels import Levels, levels_of
 from ferrule.formats.encoders.packing import Packer, representable
-from ferrule.formats.encoders.rounding import Fit, Line, Rounder, SubBlock, Tally, ratio
+from ferrule.formats.encoders.rounding import Fit, Line, ScalarRounder, SubBlock, Tally, ratio
 from ferrule.formats.reals import is_finite
 from ferrule.formats.terms import Lookup
 from ferrule.jit import Index, Value, Variable, f32
@@ -57,10 +58,12 @@ class Best:
 
 
 class Search:
-    def __init__(self, format: BlockFormat, rounder: Rounder, effort: Effort, x: Vectors, importance: Vectors) -> None:
-        self._format, self._rounder, self._effort = format, rounder, effort
-        self._x, self._importance = x, importance
+    def __init__(self, format: BlockFormat, effort: Effort, block: SubBlock) -> None:
+        self._effort, self._block = effort, block
         self._weight = weight = format.weight
+        self._rounder = grid_rounder(weight.code) or ScalarRounder(
+            levels_of(weight.code, effort.code_limit), bool(weight.offset)
+        )
         self._size = format.run(weight.scale, weight.subscale)
         self._count = format.weights // self._size
         self._zero = f32(0, jit.target().lanes)
@@ -71,12 +74,7 @@ class Search:
         """Fill `packer`, and tell for each block whether its scales fit their type."""
         if isinstance(self._weight.scale, Lookup):
             return self._with_listed_scales(levels_of(self._weight.scale), packer)
-        if self._subscales:
-            line = self._with_subscales(self._subscales, packer)
-        else:
-            whole = SubBlock(self._x, self._importance, 0, self._size)
-            line = self._stored(self._ideal(whole))
-            self._rounder.round(whole, line, packer)
+        line = self._with_subscales(self._subscales, packer) if self._subscales else self._with_one_scale(packer)
         if self._effort.gain != 1:
             gain = jit.select(measured > 0, f32(self._effort.gain), 1)
             line = self._stored(Line(line.scale * gain, line.offset * gain))
@@ -88,8 +86,18 @@ class Search:
     @contextmanager
     def _sub_blocks(self) -> Iterator[tuple[Index, SubBlock]]:
         with jit.loop(self._count) as index:
-            first = index * self._size
-            yield index, SubBlock(self._x + first, self._importance + first, first, self._size)
+            yield index, self._block.part(index * self._size, self._size)
+
+    @contextmanager
+    def _final_sub_blocks(self) -> Iterator[tuple[SubBlock, SubBlock]]:
+        """Each as it stands, and as its rounder is to see it."""
+        with self._sub_blocks() as (_, sub):
+            yield sub, sub
+
+    def _with_one_scale(self, packer: Packer) -> Line:
+        line = self._stored(self._ideal(self._block))
+        self._rounder.round(self._block, line, packer)
+        return line
 
     def _stored(self, line: Line) -> Line:
         offset = representable(self._weight.offset, line.offset) if self._weight.offset else self._zero
@@ -169,26 +177,32 @@ class Search:
 
     def _with_listed_scales(self, scales: Levels, packer: Packer) -> Value:
         unit, largest = Line(self._zero + 1, self._zero), Variable(self._zero)
-        with self._sub_blocks() as (_, sub):
-            needed = self._guess(*self._extremes(sub), f32(1)).scale
+        with self._final_sub_blocks() as (plain, sub):
+            needed = self._guess(*self._extremes(plain), f32(1)).scale
             largest.value = jit.maximum(largest.value, needed)
             ranks, _ = self._best_neighbours(sub, unit, scales, Line(scales.nearest(needed)[1], self._zero))
             self._keep(sub, unit, scales, ranks, packer)
         return largest.value <= scales.highest
 
-    def _with_subscales(self, scales: Levels, packer: Packer) -> Line:
-        first, second = Vectors.new(f32, self._count), Vectors.new(f32, self._count)  # ideal lines, later ranks
+    def _ideal_lines(self, scales: Levels, first: Vectors, second: Vectors) -> Line:
+        """Store each sub-block's scale and offset. Returns the block's line that reaches them all."""
         peak, largest_offset = Variable(self._zero), Variable(self._zero)
         with self._sub_blocks() as (index, sub):
             first[index], second[index] = ideal = self._ideal(sub)
             peak.value = jit.select(abs(ideal.scale) > abs(peak.value), ideal.scale, peak.value)
             largest_offset.value = jit.maximum(ideal.offset, largest_offset.value)
-
         offsets, extreme = self._suboffsets, max(scales.lowest, scales.highest, key=abs)
-        start = self._stored(Line(peak.value / extreme, largest_offset.value / (offsets.highest if offsets else 1)))
+        return self._stored(Line(peak.value / extreme, largest_offset.value / (offsets.highest if offsets else 1)))
+
+    def _nearest_ranks(self, ideal: Line, block: Line, scales: Levels) -> Line:
+        offset = self._suboffsets.nearest(ratio(ideal.offset, block.offset))[1] if self._suboffsets else self._zero
+        return Line(scales.nearest(ratio(ideal.scale, block.scale))[1], offset)
+
+    def _with_subscales(self, scales: Levels, packer: Packer) -> Line:
+        first, second = Vectors.new(f32, self._count), Vectors.new(f32, self._count)  # ideal lines, later ranks
+        start = self._ideal_lines(scales, first, second)
         with self._sub_blocks() as (index, _):
-            first[index] = scales.nearest(ratio(first[index], start.scale))[1]
-            second[index] = offsets.nearest(ratio(second[index], start.offset))[1] if offsets else self._zero
+            first[index], second[index] = self._nearest_ranks(Line(first[index], second[index]), start, scales)
 
         kept = [Variable(part) for part in start]
         with jit.loop(self._effort.rounds):
