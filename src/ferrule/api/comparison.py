@@ -73,7 +73,7 @@ def compare(
             if standard(file).metadata.get("tokenizer.ggml.tokens") != tokenizer.vocabulary.tokens:
                 raise Error(f"{path} and {paths[0]} have different vocabularies, so their outputs cannot be compared.")
             scores.append(Score(path, sum(shard.stat().st_size for shard in file.paths)))
-    windows, first = _windows(tokenizer, text, window)[:most], window // 2
+    windows, first = windows_of(tokenizer, text, window, "Add text, or lower --context.")[:most], window // 2
     with load(paths[0]) as base, progress_bar("Scoring", len(windows) * len(paths), in_bytes=False) as advance:
         for group in _fitting_together(scores):
             with contextlib.ExitStack() as stack:
@@ -87,12 +87,12 @@ def compare(
     return scores
 
 
-def _windows(tokenizer: Tokenizer, text: str, size: int) -> list[list[int]]:
+def windows_of(tokenizer: Tokenizer, text: str, size: int, remedy: str) -> list[list[int]]:
     """A model that expects BOS gets it in place of each window's first token."""
     opening = tokenizer.encode_prompt("")
     ids = opening + tokenizer.encode(text)
     if len(ids) < size:
-        raise Error(f"The text has {len(ids)} tokens, and one window takes {size}. Add text, or lower --context.")
+        raise Error(f"The text has {len(ids)} tokens, and one window takes {size}. {remedy}")
     return [opening + ids[start + len(opening) : start + size] for start in range(0, len(ids) - size + 1, size)]
 
 

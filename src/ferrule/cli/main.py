@@ -23,6 +23,7 @@ from ferrule.cli.devices import devices
 from ferrule.cli.display import printable
 from ferrule.cli.edit import edit
 from ferrule.cli.export import export
+from ferrule.cli.imatrix import imatrix
 from ferrule.cli.inspect import inspect
 from ferrule.cli.plan import plan
 from ferrule.cli.run import run
@@ -40,6 +41,7 @@ COMMANDS: list[Callable[..., None]] = [
     encode,
     decode,
     convert,
+    imatrix,
     compare,
     inspect,
     edit,

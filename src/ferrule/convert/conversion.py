@@ -16,6 +16,7 @@ from ferrule.base.errors import Error
 from ferrule.convert.plan import Plan, Step
 from ferrule.convert.source import Source
 from ferrule.formats.encode import quantize
+from ferrule.gguf.writer import written_size
 
 _WEIGHTS_A_SLICE = 1 << 22
 _IMPORTANCE_KEYS = "quantize.imatrix."
@@ -33,12 +34,6 @@ def write_converted(
 ) -> None:
     """Write the file that `plan` describes. `progress` labels a bar on standard error."""
     importance = plan.request.importance
-    metadata = {key: value for key, value in source.metadata.items() if not key.startswith(_IMPORTANCE_KEYS)}
-    metadata |= {"general.file_type": plan.request.file_type.id, "general.quantization_version": 2}
-    if importance:
-        metadata[_IMPORTANCE_KEYS + "file"] = importance.path.name
-        metadata[_IMPORTANCE_KEYS + "entries_count"] = len(importance.columns)
-
     # One slice is read while the one before it is encoded and the one before that is written.
     with (
         contextlib.closing(_ahead(_slices(source, (step for step in plan.steps if not step.copied)))) as slices,
@@ -51,7 +46,22 @@ def write_converted(
             for step in plan.steps
         }
         inputs = [*source.files, importance.path] if importance else source.files
-        gguf.write(output, metadata, tensors, inputs=inputs, progress=progress)
+        gguf.write(output, _metadata(source, plan), tensors, inputs=inputs, progress=progress)
+
+
+def file_size(source: Source, plan: Plan) -> int:
+    return written_size(
+        _metadata(source, plan), {step.name: gguf.TensorData(step.shape, step.type, list) for step in plan.steps}
+    )
+
+
+def _metadata(source: Source, plan: Plan) -> dict[str, Any]:
+    metadata = {key: value for key, value in source.metadata.items() if not key.startswith(_IMPORTANCE_KEYS)}
+    metadata |= {"general.file_type": plan.request.file_type.id, "general.quantization_version": 2}
+    if importance := plan.request.importance:
+        metadata[_IMPORTANCE_KEYS + "file"] = importance.path.name
+        metadata[_IMPORTANCE_KEYS + "entries_count"] = len(importance.columns)
+    return metadata
 
 
 def _slices(source: Source, steps: Iterable[Step]) -> Iterator[_Slice]:

@@ -11,7 +11,7 @@ from ferrule import gguf
 from ferrule.base.errors import Error
 from ferrule.gguf.layout import MAGIC, MAX_TENSORS
 
-_REMEDY = "Make one for this model with llama-imatrix."
+_REMEDY = "Make one for this model with `ferrule imatrix`."
 _MAX_NAME_BYTES = 1024
 
 

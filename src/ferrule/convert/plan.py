@@ -54,6 +54,7 @@ class Request:
     overrides: Sequence[tuple[str, TensorType]] = ()  # globs of tensor names; the first match wins
     importance: Importance | None = None
     requantize: bool = False
+    calibrated: frozenset[str] = frozenset()  # matrices whose importance is measured while converting
 
     def __post_init__(self) -> None:
         if self.file_type.rules is None:
@@ -96,7 +97,7 @@ class Plan:
 
 
 def make_plan(source: Source, request: Request) -> Plan:
-    sites = _sites(source, request.importance is not None)
+    sites = _sites(source, bool(request.importance or request.calibrated))
     if not sites:
         raise Error(f"{source.files[0]} holds no weight matrices, so there is nothing to convert.")
     for glob, _ in request.overrides:
@@ -108,7 +109,7 @@ def make_plan(source: Source, request: Request) -> Plan:
     return Plan(request, steps, _remarks(source, request, steps, sites))
 
 
-def _is_matrix(source: Source, name: str) -> bool:
+def is_matrix(source: Source, name: str) -> bool:
     shape, stored = source.tensors[name].shape, source.stored.get(name)
     if stored and not (stored.type.quantized or stored.type in (*FLOAT_TYPES, _FP8)):
         return False
@@ -122,7 +123,7 @@ def _sites(source: Source, has_importance: bool) -> dict[str, Site]:
     roles = {
         name: next((role for pattern, role in _ROLES.items() if re.search(pattern, name)), Role.OTHER)
         for name in source.tensors
-        if _is_matrix(source, name)
+        if is_matrix(source, name)
     }
     layer_of = {name: layer_number(name) or 0 for name in roles}
     layers = summary.count(source.metadata, "block_count") or max(layer_of.values(), default=0) + 1
@@ -173,10 +174,14 @@ def _step(source: Source, request: Request, name: str, site: Site | None) -> Ste
             f"{stored.path} is already quantized ({name!r} is {stored.type}), and quantizing twice loses quality. "
             "Convert the original checkpoint or an F16 file, or pass --requantize."
         )
+    if name in request.calibrated:
+        return Step(name, shape, wanted, kind)
     importance = _importance(request.importance, name, shape)
     if importance is None and request.file_type.needs_importance(kind) and not _is_table(site):
         given = request.importance
-        problem = f"{given.path} has none for it" if given else "pass it with --imatrix FILE (llama-imatrix makes one)"
+        problem = f"{given.path} has none for it" if given else "add --calibrate, or --imatrix FILE"
+        if request.calibrated and not given:
+            problem = "text does not pass through it, so give it another type with --tensor-type"
         raise Error(f"Tensor {name!r} would be {kind}, which is useless without importance data: {problem}.")
     return Step(name, shape, wanted, kind, importance=importance)
 
@@ -204,9 +209,15 @@ def _remarks(source: Source, request: Request, steps: list[Step], sites: dict[st
         f"{_tensors(count)} fell back from {wanted} to {kind}: rows of {row} do not divide by {wanted.block_size}."
         for (row, wanted, kind), count in fallen.most_common()
     ]
-    encoded = (step for step in steps if step.type.quantized and not step.copied and not _is_table(sites[step.name]))
-    if request.importance and (bare := [step.name for step in encoded if step.importance is None]):
-        remarks.append(f"{request.importance.path} has no data for {_tensors(len(bare))}, such as {bare[0]}.")
+    encoded = (
+        step
+        for step in steps
+        if step.type.quantized and not (step.copied or step.packed) and not _is_table(sites[step.name])
+    )
+    bare = [step.name for step in encoded if step.importance is None and step.name not in request.calibrated]
+    if bare and (request.importance or request.calibrated):
+        giver = request.importance.path if request.importance else "The calibration"
+        remarks.append(f"{giver} has no data for {_tensors(len(bare))}, such as {bare[0]}.")
     if request.file_type.name == "MXFP4_MOE" and not any(site.in_expert for site in sites.values()):
         remarks.append("MXFP4 is for experts, and this model has none, so its matrices are Q8_0.")
     if packed := [step for step in steps if step.packed]:

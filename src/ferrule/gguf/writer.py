@@ -123,6 +123,11 @@ def write_shards(
     return paths
 
 
+def written_size(metadata: Mapping[str, Any], tensors: Mapping[str, Writable]) -> int:
+    """Of the file that `write` would make."""
+    return _Output(Path(), _unsharded(metadata), tensors).size
+
+
 def _unsharded(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in metadata.items() if key not in layout.SHARD_KEYS}
 

@@ -45,12 +45,41 @@ class Expression:
         operands = (each.substitute(inputs) if isinstance(each, Expression) else each for each in self.operands)
         return Expression(self.function, tuple(operands))
 
+    def slope(self, number: int) -> Expression:
+        """The derivative by that input."""
+        found = _slope(self, number)
+        return found if isinstance(found, Expression) else Expression.input(number) * 0.0 + found
+
     def evaluate(self, inputs: Sequence[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
         """`inputs` bring their own operators; `functions` supplies the rest, such as "exp"."""
         values = [each.evaluate(inputs, functions) if isinstance(each, Expression) else each for each in self.operands]
         if self.function == "input":
             return inputs[int(values[0])]
         return (_OPERATORS.get(self.function) or functions[self.function])(*values)
+
+
+def _slope(x: Expression | float, number: int) -> Expression | float:
+    if not isinstance(x, Expression) or x.function == "input":
+        return float(x == Expression.input(number))
+    a, b = x.operands[0], x.operands[-1]
+    da, db = _slope(a, number), _slope(b, number)
+    if da == db == 0:
+        return 0.0
+    match x.function:
+        case "add" | "subtract":
+            return _OPERATORS[x.function](da, db)
+        case "multiply" | "square":
+            return da * b + a * db
+        case "divide":
+            return (da - x * db) / b
+        case "exp":  # bounded, or the flat end of a sigmoid would be infinity over infinity
+            return exp(-maximum(-50.0, a * -1.0)) * da
+        case "log":
+            return da / a
+        case "maximum":
+            # Which is greater, as 0 or 1.
+            return da + (db - da) * ((x - a) / (x - a + 1e-30))
+    raise AssertionError(f"{x.function} has no derivative")
 
 
 def exp(x: Expression) -> Expression:
@@ -70,6 +99,6 @@ def sin(x: Expression) -> Expression:
     return Expression("sin", (x,))
 
 
-def maximum(least: Expression | float, x: Expression) -> Expression:
+def maximum(least: Expression | float, x: Expression | float) -> Expression:
     """NaN where `x` is."""
     return Expression("maximum", (least, x))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -50,12 +50,12 @@ class Tensor:
         return self.op.weight if isinstance(self.op, ops.Parameter | ops.Product | ops.Gather | ops.Lstm) else None
 
 
-def in_order(results: Iterable[Tensor]) -> list[Tensor]:
-    """These tensors and all that they depend on, each after its inputs."""
+def in_order(results: Iterable[Tensor], stop: Callable[[Tensor], bool] = lambda _: False) -> list[Tensor]:
+    """These tensors and all that they depend on, each after its inputs. The search goes no further than a `stop`."""
     done: dict[Tensor, None] = {}
     stack = list(results)
     while stack:
-        if missing := [each for each in stack[-1].inputs if each not in done]:
+        if (missing := [each for each in stack[-1].inputs if each not in done]) and not stop(stack[-1]):
             stack.extend(reversed(missing))
         else:
             done[stack.pop()] = None

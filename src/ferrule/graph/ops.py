@@ -184,6 +184,16 @@ class Rope:
         gain = self.gain * (1 + self.growth * np.log1p(positions // self.period)[:, None]) if self.growth else self.gain
         return np.multiply(gain, np.exp(positions[:, None] * self._speeds[long * 1]))
 
+    def turned(self, x: NDArray[np.float32], turns: NDArray[np.complex128]) -> NDArray[np.float32]:
+        """[row, head, width], with each pair multiplied by its turn."""
+        count, result = len(self.frequencies), x.copy()
+        first, second = (
+            slice(i, 2 * count, 2) if self.interleaved else slice(i * count, (i + 1) * count) for i in (0, 1)
+        )
+        pairs = (x[..., first] + 1j * x[..., second]) * turns[:, None]
+        result[..., first], result[..., second] = pairs.real, pairs.imag
+        return result
+
     @cached_property
     def _speeds(self) -> NDArray[np.complex128]:
         return 1j * np.array([self.frequencies, self.long_frequencies or self.frequencies])

@@ -47,7 +47,7 @@ def constant(values: Array) -> Weight:
 
 
 @dataclass(frozen=True, eq=False)
-class _Rows:
+class RowRange:
     source: Weight
     rows: slice
     name: str
@@ -65,7 +65,9 @@ def row_range(matrix: Weight, rows: slice | None) -> Weight:
     """Of a matrix, or of each expert's."""
     if rows is None:
         return matrix
-    return _Rows(matrix, rows, matrix.name, (*matrix.shape[:-2], rows.stop - rows.start, matrix.shape[-1]), matrix.type)
+    return RowRange(
+        matrix, rows, matrix.name, (*matrix.shape[:-2], rows.stop - rows.start, matrix.shape[-1]), matrix.type
+    )
 
 
 def as_matrix(

@@ -97,7 +97,7 @@ class ReferenceProgram(Program):
                 x = x - x.mean(axis=-1, keepdims=True) if op.centred else x
                 return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + op.epsilon) * gain
             case ops.Rope():
-                return _rope(op, given[0], batch.turns(op, node.axis or Axis.ROWS))
+                return op.turned(given[0], batch.turns(op, node.axis or Axis.ROWS))
             case ops.CacheWrite(cache):
                 self._write(cache, np.concatenate([_as_stored(x, cache.type) for x in given], axis=-1), batch)
                 return np.zeros(0)
@@ -185,12 +185,3 @@ def _by_expert(x: Array, chosen: Array, weight: Array) -> Array:
     for expert in np.unique(chosen):
         y[chosen == expert] = x[chosen == expert] @ weight[expert].T
     return y
-
-
-def _rope(op: ops.Rope, x: Array, turns: Array) -> Array:
-    pairs = np.arange(len(op.frequencies))
-    first, second = (2 * pairs, 2 * pairs + 1) if op.interleaved else (pairs, pairs + len(pairs))
-    turned = (x[..., first] + 1j * x[..., second]) * turns[:, None]
-    result = x.copy()
-    result[..., first], result[..., second] = turned.real, turned.imag
-    return result

@@ -80,6 +80,11 @@ def units_of(graph: Graph) -> list[Unit]:
     return units
 
 
+def layers_of(graph: Graph) -> dict[Tensor, float]:
+    """In order, each node but the leaves, with its layer's number: 0 for the input, and infinite for the output."""
+    return {node: rank.layer for node, rank in _ranks(graph)[0].items()}
+
+
 def _ranks(graph: Graph) -> tuple[dict[Tensor, _Rank], dict[float, str]]:
     """A node belongs to the layer that its weights name, or else to the latest that it depends on."""
     named = {node: list(_weight_names(node)) for node in graph.nodes if not is_leaf(node)}

@@ -1,0 +1,83 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.command_line import invoke
+
+import ferrule
+from ferrule.calibration import sizing
+from ferrule.calibration.survey import Survey
+from ferrule.calibration.workshop import open_workshop
+from ferrule.convert.source import open_source
+
+
+@given(st.integers(0, 1000), st.floats(0, 1.2))
+def test_the_choice_fits_and_no_single_step_more_would(seed, share):
+    random = np.random.default_rng(seed)
+    options = {
+        name: [sizing.Option(None, size * bits, weight * 4.0**-bits * random.uniform(0.5, 2)) for bits in (2, 3, 4, 6)]
+        for name, size, weight in zip("abcd", random.integers(1, 9, 4), random.lognormal(0, 2, 4), strict=True)
+    }
+    least = sum(own[0].nbytes for own in options.values())
+    budget = least + int(2 * least * share)
+    chosen = sizing.choose(options, budget)
+    used, harm = (sum(each[field] for each in chosen.values()) for field in (1, 2))
+    assert used <= budget
+    for name, own in options.items():
+        assert not any(
+            o.divergence < chosen[name].divergence and o.nbytes - chosen[name].nbytes <= budget - used for o in own
+        )
+    # Nothing is better that is smaller by the largest step.
+    for others in itertools.product(*options.values()):
+        assert sum(o.nbytes for o in others) > budget - 32 or sum(o.divergence for o in others) >= harm * (1 - 1e-9)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3moe"])
+def test_the_survey_foretells_the_divergence_of_each_matrix(family, name, text, divergence, tmp_path):
+    base = family(name)
+    with open_source(base) as source, open_workshop(source, 1) as workshop:
+        subject, folder = workshop.subject(text.read_text("utf-8"), 4096)
+        for step in (survey := Survey(subject, folder)).steps():
+            step.run()
+        names = [name for name in subject.uses if name.startswith(("blk.2.attn_q.", "blk.3.ffn_down", "output."))]
+        foretold = {
+            name: sizing.divergences(subject.uses[name][0].weight, survey.of(name), 1)[sizing.candidates(32)[0]]
+            for name in names
+        }
+    for name, expected in foretold.items():
+        options = "--type", "F32", "--tensor-type", f"{name}=Q4_0", "--text", text, "--tokens", 4096, "--threads", 1
+        invoke("convert", base, tmp_path / "one.gguf", *options)
+        assert 0.5 < divergence(base, tmp_path / "one.gguf") / expected < 2, name
+
+
+def test_a_size_is_kept_and_well_spent(family, text, divergence, tmp_path):
+    base, options = tmp_path / "base.gguf", ("--text", text, "--tokens", 4096, "--threads", 1)
+    with ferrule.gguf.open(family("qwen2")) as file:  # two blocks come to matter little
+        faint = {name: file.tensors[name].numpy() / 10 for name in ("blk.1.ffn_down.weight", "blk.2.ffn_down.weight")}
+        ferrule.gguf.write(base, file.typed_metadata, file.tensors | faint)
+    invoke("convert", base, recipe := tmp_path / "recipe.gguf", "--type", "Q5_0", *options)
+    size = recipe.stat().st_size
+    listed = invoke("convert", base, sized := tmp_path / "sized.gguf", "--size", size, "--dry-run", *options).stdout
+    assert not sized.exists()
+    invoke("convert", base, sized, "--size", size, *options)
+    assert 0.99 * size < sized.stat().st_size <= size
+    assert divergence(base, sized) < divergence(base, recipe)
+    with ferrule.gguf.open(sized) as file:
+        assert file.tensors["blk.1.ffn_up.weight"].nbytes < file.tensors["blk.0.ffn_up.weight"].nbytes
+        assert [line.split()[-2] for line in listed.splitlines()[:-1]] == [t.type.name for t in file.tensors.values()]
+
+
+def test_chosen_types_stay_and_a_large_size_gives_floats(family, text, tmp_path):
+    options = "--size", "1 gb", "--tensor-type", "blk.1.*=q4_0", "--text", text, "--tokens", 512
+    invoke("convert", family("qwen2"), path := tmp_path / "out.gguf", *options)
+    with ferrule.gguf.open(path) as file:
+        assert [file.tensors[f"blk.{layer}.ffn_up.weight"].type.name for layer in (0, 1)] == ["F16", "Q4_0"]
+
+
+def test_too_small_a_size_names_the_least(family, text, tmp_path):
+    with pytest.raises(ferrule.Error, match=r"takes ([\d.]+MB) in its smallest") as refusal:
+        invoke("convert", family("qwen2"), tmp_path / "out.gguf", "--size", "50kB")
+    least = refusal.value.args[0].split()[3]
+    invoke("convert", family("qwen2"), tmp_path / "out.gguf", "--size", least, "--text", text, "--tokens", 512)
