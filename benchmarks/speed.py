@@ -36,7 +36,7 @@ def contests():
     if args.group != "main":
         os.environ["FERRULE_CPU_TARGET"] = args.group
         for name in ("Q4_0", "Q4_K", "Q6_K", "Q8_0"):
-            yield name, (files.all_in, name), [prompt(in_bytes=False)]
+            yield name, (files.all_in, name), [prompt("items")]
         return
     yield "1.7B Q4_K_M", (files.smol, "1.7B", "Q4_K_M"), [*both, eight_at_once(), *map(copying, COPYING)]
     for kind in ("Q4_0", "Q8_0"):

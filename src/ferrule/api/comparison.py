@@ -74,7 +74,7 @@ def compare(
                 raise Error(f"{path} and {paths[0]} have different vocabularies, so their outputs cannot be compared.")
             scores.append(Score(path, sum(shard.stat().st_size for shard in file.paths)))
     windows, first = windows_of(tokenizer, text, window, "Add text, or lower --context.")[:most], window // 2
-    with load(paths[0]) as base, progress_bar("Scoring", len(windows) * len(paths), in_bytes=False) as advance:
+    with load(paths[0]) as base, progress_bar("Scoring", len(windows) * len(paths), "items") as advance:
         for group in _fitting_together(scores):
             with contextlib.ExitStack() as stack:
                 models = [base if score is scores[0] else stack.enter_context(load(score.path)) for score in group]

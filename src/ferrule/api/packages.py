@@ -52,7 +52,7 @@ def export(model: Named, output: Path, soc: str, context: int | None = None) -> 
         programs = [npu.compile(part.graph) for part in placement.parts if part.backend is npu]
         graphs = {graph.digest(): graph for program in programs for graph in program.graphs()}
         with tempfile.TemporaryFile(dir=output.parent) as spool:  # together they may be larger than memory
-            with progress_bar(f"Compiling for {chip.name}", len(graphs), in_bytes=False) as advance:
+            with progress_bar(f"Compiling for {chip.name}", len(graphs), "items") as advance:
                 for digest, graph in graphs.items():
                     start, size = spool.seek(0, 2), spool.write(context_binary(graph))
                     spool.flush()

@@ -75,9 +75,8 @@ class Fitting:
             for group in by_input(wave):
                 if not all(self.path(weight_of(node).name).exists() for node in group):
                     weights = sum(math.prod(weight_of(node).shape) for node in group)
-                    yield Step(
-                        work(group) + weights * _ROUNDING_TOKENS / self._subject.windows.size, partial(self._fit, group)
-                    )
+                    cost = work(group) + weights * _ROUNDING_TOKENS // self._subject.windows.size
+                    yield Step(cost, partial(self._fit, group))
 
     def _fit(self, group: list[Tensor]) -> None:
         weights = [weight_of(node) for node in group]

@@ -1,10 +1,8 @@
 """`ferrule batch`."""
 
-import contextlib
 import json
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ferrule.base.errors import Error
+from ferrule.base.progress import progress_bar
 from ferrule.cli.arguments import Model, Parallel
 from ferrule.cli.cluster import Ray, Workers, check_ray
 from ferrule.cli.display import note
@@ -19,8 +18,6 @@ from ferrule.cli.loading import Loading, with_loading
 
 if TYPE_CHECKING:
     from ferrule.batch.job import Tally
-
-_LOG_SECONDS = 10
 
 
 @with_loading
@@ -68,21 +65,7 @@ def batch(
         note(f"{tally.failed:,} failed, and the same command tries them again. {cause}")
 
 
-@contextlib.contextmanager
-def _progress(tally: "Tally") -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal. In a log, a line now and then."""
-    from ferrule.base.progress import progress_bar
-
-    left, told = tally.rows - tally.earlier, time.monotonic()
+def _progress(tally: "Tally") -> AbstractContextManager[Callable[[int], None]]:
     if tally.earlier:
         note(f"Resuming: {tally.earlier:,} of {tally.rows:,} rows are done.")
-    with progress_bar("Rows", left, in_bytes=False) as move_bar:
-
-        def advance(rows: int) -> None:
-            nonlocal told
-            move_bar(rows)
-            if time.monotonic() - told > _LOG_SECONDS and not sys.stderr.isatty():
-                told = time.monotonic()
-                note(f"{tally.succeeded + tally.failed:,} of {left:,} rows, {tally.failed:,} failed")
-
-        yield advance
+    return progress_bar("Rows", tally.rows - tally.earlier, "items")

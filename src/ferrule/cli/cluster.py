@@ -15,4 +15,4 @@ def check_ray(address: str | None, workers: int | None) -> None:
     if address is None and workers is not None:
         raise Error("--workers counts the engines on a cluster, so it needs --ray. On one machine, use --threads.")
     if address is not None and not all(map(find_spec, ("ray", "pyarrow", "aiohttp"))):
-        raise Error("--ray needs Ray, on every node: pip install 'ferrule[ray]'.")
+        raise Error('--ray needs Ray, on every node. In Ferrule\'s folder, run: pip install ".[ray]"')

@@ -43,7 +43,7 @@ def encode(
         duration = f"{sound.length / sound.rate:,.2f} s"
 
         def frames() -> Iterator[Any]:
-            with progress_bar("Encoding, in seconds", -(-sound.length // sound.rate), in_bytes=False) as advance:
+            with progress_bar("Encoding, in seconds", -(-sound.length // sound.rate), "items") as advance:
                 for block in sound.blocks():
                     yield encoder.push(block)
                     advance(-(-len(block) // sound.rate))
@@ -85,7 +85,7 @@ def decode(
             raise Error(f"{source} holds no frames, so there is no audio to write.")
         with (
             write_sound(output, rate, codec.channels, length) as write,
-            progress_bar("Decoding, in seconds", length // rate, in_bytes=False) as advance,
+            progress_bar("Decoding, in seconds", length // rate, "items") as advance,
         ):
             for block in blocks:
                 write(block)

@@ -1,6 +1,5 @@
 """`ferrule imatrix`."""
 
-
 from ferrule.cli.arguments import Model, Output, Threads
 from ferrule.cli.calibrating import TOKENS, Text, Tokens, calibration_text
 
