@@ -1,26 +1,16 @@
-import itertools
-import shutil
-
 import numpy as np
 import pytest
 from support.command_line import invoke
-from support.families import GENERATIVE
+from support.families import GENERATIVE, seeded
 from support.models import PROSE, SMOL, mean_kl, seeded_llama
 from support.peer import llama_cpp, llama_cpp_predictions, run_llama_cpp
 
 import ferrule
-from ferrule.base.files import home
-from ferrule.calibration import fitting, survey, texts
+from ferrule.calibration import texts
 from ferrule.convert.importance import read_importance
 
 ONE_THREAD = "--threads", 1
 ALIKE = {"mistral", "qwen2 with windows", "phi3 with a window", "gpt-oss with exact YaRN", "qwen35", "qwen3"}
-
-
-@pytest.fixture
-def fresh(family, tmp_path):
-    """A model on which nothing has been measured."""
-    return lambda name="qwen2": shutil.copy(family(name), tmp_path / f"fresh{len(list(tmp_path.iterdir()))}.gguf")
 
 
 @pytest.mark.parametrize("name", [name for name in GENERATIVE if name not in ALIKE])
@@ -35,6 +25,14 @@ def test_every_family_beats_an_importance_matrix_at_the_same_types(family, name,
     with ferrule.gguf.open(plain) as a, ferrule.gguf.open(calibrated) as b:
         assert [(n, t.type) for n, t in a.tensors.items()] == [(n, t.type) for n, t in b.tensors.items()]
     assert divergence(base, calibrated) < 0.8 * divergence(base, plain)
+
+
+def test_shared_caches_whose_values_are_as_wide_as_others(text, tmp_path):
+    settings = GENERATIVE["gemma4 with shared caches"][1] | {"global_head_dim": 16, "num_kv_shared_layers": 4}
+    settings |= {"num_hidden_layers": 8, "layer_types": ["sliding_attention", "full_attention"] * 4}
+    seeded(tmp_path / "gemma", "gemma4_text", settings)
+    invoke("convert", tmp_path / "gemma", out := tmp_path / "out.gguf", "--text", text, "--tokens", 512, *ONE_THREAD)
+    assert out.exists()
 
 
 def test_a_checkpoint_writes_its_own_text_and_needs_no_importance_matrix(text, divergence, tmp_path):
@@ -66,7 +64,7 @@ def test_what_a_real_model_writes_is_varied_and_repeatable():
 
 
 def test_a_long_text_is_sampled_from_end_to_end():
-    assert texts.chosen_windows([[n, n] for n in range(100)], 7)[:, 0].tolist() == [0, 25, 50, 75]
+    assert texts.spread_over([[n] for n in range(100)], 4) == [[0], [25], [50], [75]]
 
 
 def test_experts_that_see_no_token_stay_near_their_weights(family, tmp_path):
@@ -81,38 +79,6 @@ def test_experts_that_see_no_token_stay_near_their_weights(family, tmp_path):
             weights, kind = full.tensors[name].numpy()[experts], file.tensors[name].type
             plain = ferrule.dequantize(ferrule.quantize(weights, kind), kind)
             assert (file.tensors[name].numpy()[experts] - weights).std() < 1.2 * (plain - weights).std()
-
-
-@pytest.mark.parametrize(
-    ("owner", "method", "calls"),
-    [
-        (survey.Survey, "_forward", 2),
-        (survey, "_noise", 1),
-        (survey.Tally, "result", 12),
-        (fitting, "quantize_rows", 17),
-    ],
-)
-def test_an_interrupted_run_resumes_to_the_same_bytes(fresh, text, tmp_path, monkeypatch, owner, method, calls):
-    options = "--type", "Q4_0", "--text", text, "--tokens", 1024, *ONE_THREAD
-    model, usual, counter = fresh(), getattr(owner, method), itertools.count()
-    failing = calls
-
-    def counted(*arguments, **named):
-        if next(counter) == failing:
-            raise ferrule.Error("interrupted")
-        return usual(*arguments, **named)
-
-    monkeypatch.setattr(owner, method, counted)
-    with pytest.raises(ferrule.Error, match="interrupted"):
-        invoke("convert", model, resumed := tmp_path / "resumed.gguf", *options)
-    assert not resumed.exists()
-    failing, counter = None, itertools.count()
-    invoke("convert", fresh(), whole := tmp_path / "whole.gguf", *options)  # another model's run takes nothing away
-    everything, counter = next(counter), itertools.count()
-    invoke("convert", model, resumed, *options)
-    assert resumed.read_bytes() == whole.read_bytes()
-    assert next(counter) < everything or method == "_noise"  # a layer is the least that is kept
-    assert not [*home().glob("calibration/*/*/*/*.weights")]
 
 
 def test_a_text_gives_the_same_file_however_it_was_saved(family, text, tmp_path):

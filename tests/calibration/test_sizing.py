@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.command_line import invoke
+from support.models import seeded_llama
 
 import ferrule
 from ferrule.calibration import sizing
@@ -37,7 +38,7 @@ def test_the_choice_fits_and_no_single_step_more_would(seed, share):
 @pytest.mark.parametrize("name", ["qwen2", "qwen3moe"])
 def test_the_survey_foretells_the_divergence_of_each_matrix(family, name, text, divergence, tmp_path):
     base = family(name)
-    with open_source(base) as source, open_workshop(source, 1) as workshop:
+    with open_source(base) as source, open_workshop(source, None, 1) as workshop:
         subject, folder = workshop.subject(text.read_text("utf-8"), 4096)
         for step in (survey := Survey(subject, folder)).steps():
             step.run()
@@ -81,3 +82,20 @@ def test_too_small_a_size_names_the_least(family, text, tmp_path):
         invoke("convert", family("qwen2"), tmp_path / "out.gguf", "--size", "50kB")
     least = refusal.value.args[0].split()[3]
     invoke("convert", family("qwen2"), tmp_path / "out.gguf", "--size", least, "--text", text, "--tokens", 512)
+
+
+def test_wide_rows_get_small_types_and_trained_experts_stay(family, text, tmp_path):
+    seeded_llama(tmp_path / "wide", hidden_size=256, intermediate_size=256, num_attention_heads=8)
+    options = "--text", text, "--tokens", 512, "--threads", 1, "--dry-run"
+    listed = invoke("convert", tmp_path / "wide", tmp_path / "out.gguf", "--size", "330kB", *options).stdout
+    assert "IQ2_" in listed and "Q4_0" not in listed
+    invoke(
+        "convert",
+        family("gpt-oss"),
+        source := tmp_path / "oss.gguf",
+        "--type",
+        "F16",
+        "--tensor-type",
+        "*_exps.weight=MXFP4",
+    )
+    assert invoke("convert", source, tmp_path / "out.gguf", "--size", "1GB", *options).stdout.count("MXFP4") == 12

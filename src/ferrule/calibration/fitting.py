@@ -15,17 +15,16 @@ import numpy as np
 from ferrule.base.errors import Error
 from ferrule.base.files import atomic_write
 from ferrule.base.progress import Step
-from ferrule.calibration.moments import Floats, Moment, Tokens, damped
-from ferrule.calibration.pieces import Array, Piece
+from ferrule.calibration.moments import Moment, Tokens, damped
+from ferrule.calibration.pieces import Array, Piece, is_sum
 from ferrule.calibration.sensitivity import gains
 from ferrule.calibration.subject import Subject, weight_of, work
 from ferrule.calibration.survey import Survey
 from ferrule.calibration.walk import Walk, by_input
-from ferrule.formats.compensation import Columns, Grouping, quantize_rows
+from ferrule.formats.compensation import Columns, Floats, Grouping, quantize_rows
 from ferrule.formats.decode import dequantize
 from ferrule.formats.tensor_types import TensorType
 from ferrule.graph import ops
-from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.ops import Weight
 from ferrule.layers.kernels import Derived
@@ -34,7 +33,6 @@ _TOKENS_AT_ONCE = 1024
 _WEIGHTS_AT_ONCE = 1 << 25
 _UNDONE = 0.8  # the share of the drift that is made up for. The rest of what least squares finds is chance.
 _ROUNDING_TOKENS = 8192  # rounding a matrix takes about as long as multiplying this many tokens by it
-_SUM = ops.Map(Expression.input(0) + Expression.input(1))
 
 
 class _Statistics(NamedTuple):
@@ -126,7 +124,7 @@ class Fitting:
     def _addends(self, node: Tensor) -> list[Tensor]:
         """What this product's result is added to, such as the residual stream. It can make up for their drift too."""
         found, total = [], node
-        while len(users := self._users[total]) == 1 and users[0].op == _SUM:
+        while len(users := self._users[total]) == 1 and is_sum(users[0]):
             found += [x for x in users[0].inputs if x.shape == node.shape and self._walk.is_ready(x, node)]
             total = users[0]
         return found

@@ -14,7 +14,7 @@ from functools import partial, reduce
 import numpy as np
 
 from ferrule.backends.protocol import Backend
-from ferrule.calibration.pieces import Array, Piece, Values, operands
+from ferrule.calibration.pieces import Array, Piece, Values, is_sum, operands
 from ferrule.formats.decode import dequantize
 from ferrule.formats.encode import quantize
 from ferrule.formats.recipes import fitted
@@ -84,7 +84,7 @@ def backward(node: Tensor, backend: Backend, threads: int) -> Backward:
 
 
 def _map(node: Tensor, expression: Expression, backend: Backend) -> Backward:
-    if expression == Expression.input(0) + Expression.input(1) and node.inputs[1].shape == node.shape:
+    if is_sum(node) and node.inputs[1].shape == node.shape:
         return lambda gradient, *_: [gradient, gradient]
     gradient, varying = build.floats("", *node.shape), [i for i, each in enumerate(node.inputs) if each.axis]
 

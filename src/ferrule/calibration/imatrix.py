@@ -1,6 +1,5 @@
 """Importance matrices, in the GGUF form that llama-imatrix writes."""
 
-import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 
 from ferrule import gguf
 from ferrule.base.progress import Step
+from ferrule.calibration.folders import digest
 from ferrule.calibration.pieces import Array
 from ferrule.calibration.subject import Subject, weight_of
 from ferrule.calibration.walk import Walk, by_input
@@ -19,12 +19,11 @@ from ferrule.graph.nodes import Tensor
 def write_importance(workshop: Workshop, output: Path, text: str | None, dataset: str, tokens: int) -> tuple[int, int]:
     """Returns the number of matrices and of tokens."""
     subject, folder = workshop.subject(text, tokens)
-    (scratch := folder / "importance").mkdir(exist_ok=True)
+    (scratch := folder / digest("importance")).mkdir(exist_ok=True)
     sums, (count, size) = _Sums(subject, scratch), subject.windows.shape
     workshop.run("Measuring", sums.steps(), sums.walk.shelf_bytes)
     metadata = {"imatrix.datasets": [dataset], "imatrix.chunk_count": count, "imatrix.chunk_size": size}
     gguf.write(output, {"general.type": "imatrix", **metadata}, sums.tensors)
-    shutil.rmtree(scratch)
     return len(sums.tensors) // 2, count * size
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule import jit
+from ferrule.formats.compensation import Floats
 from ferrule.jit import Value, Variable, f32, i32
 
-Floats = NDArray[np.float32]
 _GROUP = 256  # tokens
 _STRIP = 64  # channels
 _ROWS = _GROUP // 4 + 2  # of words in a group of a strip: four tokens each, then the sums, and the scales

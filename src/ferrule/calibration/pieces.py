@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ferrule.backends.protocol import Backend
 from ferrule.graph import build, ops
 from ferrule.graph.batch import Batch, Run
+from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Graph, Tensor, in_order
 from ferrule.graph.ops import PAGE_TOKENS, Axis, Weight
 from ferrule.layers.kernels import RowRange
@@ -43,6 +44,10 @@ def for_every_row(graph: Graph) -> Graph:
 def operands(node: Tensor) -> list[Tensor]:
     """Its inputs, with the keys and values in place of a cache, which is no array."""
     return [x for each in node.inputs for x in (each.inputs if isinstance(each.op, ops.CacheWrite) else [each])]
+
+
+def is_sum(node: Tensor) -> bool:
+    return node.op == ops.Map(Expression.input(0) + Expression.input(1))
 
 
 def model_inputs(graph: Graph, window: NDArray[np.int32]) -> Values:

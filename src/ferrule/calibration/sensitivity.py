@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ferrule.calibration.moments import Floats, Moment, Tokens, damped
+from ferrule.calibration.moments import Moment, Tokens, damped
 from ferrule.calibration.pieces import Array
 from ferrule.calibration.subject import Subject, weight_of
-from ferrule.formats.compensation import residual_weights
+from ferrule.formats.compensation import Floats, residual_weights
 from ferrule.graph import ops
 from ferrule.graph.nodes import Tensor
 
@@ -38,15 +38,21 @@ def gains(stakes: Floats, squares: Floats) -> Floats:
     return np.sqrt(stakes / np.maximum(squares, 1e-30))
 
 
+def has_related_outputs(node: Tensor) -> bool:
+    """The results of a widening product meet an activation function, which leaves their gradients unrelated."""
+    return isinstance(node.op, ops.MatMul) and node.size <= 2 * node.inputs[0].size
+
+
 class Tally:
     def __init__(self, node: Tensor, subject: Subject) -> None:
         self._node, self._subject, self._weight = node, subject, weight_of(node)
         *experts, rows, width = self._weight.shape
         self._stakes, self._is_table = [_NOTHING], subject.is_table(self._weight.name)
         self._rows, self._experts = np.zeros(rows, np.float32), np.zeros(experts or 1, np.float32)
-        # The results of a widening product meet an activation function, which leaves their gradients unrelated.
-        correlated = not (experts or self._is_table) and rows <= 2 * width
-        self._inputs, self._outputs = Moment(width), Moment(rows) if correlated else None
+        self._inputs, self._outputs = (
+            Moment(width),
+            Moment(rows) if has_related_outputs(node) and not self._is_table else None,
+        )
 
     def add(self, gradient: Array, x: Array, chosen: Array | None = None) -> None:
         gradient, threads = gradient.reshape(-1, gradient.shape[-1]), self._subject.threads

@@ -32,7 +32,9 @@ class Shelf:
                 file.write(np.ascontiguousarray(array).data)
 
     def _start(self, node: Tensor) -> None:
-        if old := next((each for each in self._spare if each.size == node.size), None):
+        if node in self._spare:
+            self._spare.remove(node)
+        elif old := next((each for each in self._spare if each.size == node.size), None):
             self._spare.remove(old)
             self._path(old).replace(self._path(node))
         else:
@@ -52,11 +54,11 @@ class Shelf:
     def secure(self, nodes: Iterable[Tensor]) -> None:
         """Wait until these would outlast a power cut."""
         for node in nodes:
-            with self._path(node).open("ab") as file:
+            with self._path(node).open("r+b") as file:
                 os.fsync(file.fileno())
 
     def drop(self, nodes: Iterable[Tensor]) -> None:
-        self._spare += [node for node in nodes if self._path(node).exists()]
+        self._spare += [node for node in nodes if node not in self._spare and self._path(node).exists()]
 
     def clear(self) -> None:
         for path in self._stem.parent.glob(f"{self._stem.name}-*.values"):

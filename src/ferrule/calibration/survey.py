@@ -6,6 +6,7 @@ for a small error e in some product's result, the mean of (gradient . e)² is tw
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,11 +18,13 @@ from ferrule.base.files import atomic_write
 from ferrule.base.progress import Step
 from ferrule.calibration.gradients import Reverse, softmax
 from ferrule.calibration.pieces import Array, Piece, crossings
-from ferrule.calibration.sensitivity import Sensitivity, Tally
-from ferrule.calibration.subject import Subject, weight_of, work
+from ferrule.calibration.sensitivity import Sensitivity, Tally, has_related_outputs
+from ferrule.calibration.subject import Subject, work
 from ferrule.graph import ops
 from ferrule.graph.nodes import Tensor
 from ferrule.runtime.placement.units import layers_of
+
+_LOGITS_AT_ONCE = 1 << 24
 
 
 class Survey:
@@ -50,10 +53,10 @@ class Survey:
     @property
     def disk_bytes(self) -> int:
         """That the steps will take, about."""
-        unmade = (node for node in self._last_readers if not self._done("forward", self._layer_of[node]).exists())
+        sizes = [node.size for node in self._last_readers if not self._done("forward", self._layer_of[node]).exists()]
         unmeasured = (node for uses in self._subject.uses.values() for node in uses if not self._record(node).exists())
-        squares = sum(min(weight_of(node).shape[-2:]) ** 2 for node in unmeasured)
-        return 4 * (self._subject.windows.size * sum(node.size for node in unmade) + squares)
+        squares = sum(node.size**2 for node in unmeasured if has_related_outputs(node))
+        return 4 * (self._subject.windows.size * (sum(sizes) + 2 * max(sizes, default=0)) + squares)
 
     def steps(self) -> Iterator[Step]:
         """Those that no earlier run has done."""
@@ -92,17 +95,25 @@ class Survey:
         subject, piece = self._subject, self._piece(layer, nodes)
         reverse = Reverse(nodes, subject.backend, subject.threads)
         tallies = {node: Tally(node, subject) for uses in subject.uses.values() for node in uses if node in nodes}
+
+        def pull_back(window: int, rows: slice) -> list[Array]:
+            values = {node: self._values.window(node, window)[rows] for node in piece.reads}
+            values |= piece(values.__getitem__)
+            gradients = {node: incoming.window(node, window)[rows] for node in given}
+            if result in nodes:
+                gradients[result] = _noise(values[result], (window, rows.start), of_logits=subject.generates)
+            for node, gradient in reverse(values, gradients):
+                if node in tallies:
+                    tallies[node].add(gradient, *(values[each] for each in node.inputs))
+            return [gradients[node] for node in handed_on]
+
+        # The output layer takes each token by itself, and a window's logits can be the largest arrays of all.
+        (count, length), result = subject.windows.shape, subject.graph.result
+        step = max(_LOGITS_AT_ONCE // result.size, 1) if subject.generates and layer == math.inf else length
         with threadpool_limits(1):  # NumPy's products are small here
-            for window in range(len(subject.windows)):
-                values = {node: self._values.window(node, window) for node in piece.reads}
-                values |= piece(values.__getitem__)
-                gradients = {node: incoming.window(node, window) for node in given}
-                if (result := subject.graph.result) in nodes:
-                    gradients[result] = _noise(values[result], window, of_logits=subject.generates)
-                for node, gradient in reverse(values, gradients):
-                    if node in tallies:
-                        tallies[node].add(gradient, *(values[each] for each in node.inputs))
-                outgoing.put(window, {node: gradients[node] for node in handed_on})
+            for window in range(count):
+                parts = [pull_back(window, slice(start, start + step)) for start in range(0, length, step)]
+                outgoing.put(window, dict(zip(handed_on, map(np.concatenate, zip(*parts, strict=True)), strict=True)))
         outgoing.secure(handed_on)
         for node, tally in tallies.items():
             with atomic_write(self._record(node)) as file:
@@ -113,7 +124,7 @@ class Survey:
             shelf.clear()
 
 
-def _noise(result: Array, seed: int, *, of_logits: bool) -> Array:
+def _noise(result: Array, seed: tuple[int, int], *, of_logits: bool) -> Array:
     """With the softmax's Fisher matrix as its covariance. Random signs vary much less than sampled tokens would."""
     signs = np.random.default_rng(seed).integers(0, 2, result.shape, np.int8) * 2 - 1
     if not of_logits:

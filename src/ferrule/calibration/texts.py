@@ -3,15 +3,13 @@
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ferrule.api.llm import LLM
 from ferrule.api.prompts import Prompt
 
 WINDOW = 512
 TOGETHER = 16  # texts that are written at once, whose keys and values all take memory
 
+_SYSTEM = {"role": "system", "content": "You are a helpful assistant."}  # a template's own may fill a window
 _TOPICS = """volcanoes, medieval trade, the immune system, mortgage rates, jazz, a football final, quantum tunnelling,
 baking bread, contract law, the Mongol Empire, photosynthesis, a city council vote, prime numbers, a train journey,
 sleep, battery chemistry, a film festival, Stoic philosophy, coral reefs, job interviews, the Roman calendar,
@@ -57,10 +55,9 @@ _FOREIGN = [
 ]
 
 
-def chosen_windows(windows: list[list[int]], tokens: int) -> NDArray[np.int32]:
-    """About so many tokens, from all over the text."""
-    count = min(len(windows), -(-tokens // len(windows[0])))
-    return np.array([windows[index * len(windows) // count] for index in range(count)], np.int32)
+def spread_over(windows: list[list[int]], most: int) -> list[list[int]]:
+    count = min(len(windows), most)
+    return [windows[index * len(windows) // count] for index in range(count)]
 
 
 def _prompts(chats: bool) -> Iterator[Prompt]:
@@ -70,13 +67,13 @@ def _prompts(chats: bool) -> Iterator[Prompt]:
     )
     for forms in itertools.cycle([*[openings, requests] * 3, openings, foreign]):
         text = next(forms).format(topic=next(topics), language=next(languages))
-        yield [{"role": "user", "content": text}] if chats and forms is requests else text
+        yield [_SYSTEM, {"role": "user", "content": text}] if chats and forms is requests else text
 
 
 def written_windows(llm: LLM, size: int, done: int) -> list[list[int]]:
     """The next few after number `done`. Each is one text, sampled freely, and carried on past its natural end."""
     prompts = itertools.islice(_prompts("chat" in llm.capabilities), done, done + TOGETHER)
-    starts = [llm.prompt_ids(prompt)[-size // 2 :] for prompt in prompts]
+    starts = [ids[:1] + ids[1:][-size // 2 :] for ids in map(llm.prompt_ids, prompts)]  # the first may be BOS
     most = size - min(map(len, starts))
     replies = llm.generate_many(
         starts, max_tokens=most, temperature=1, min_p=0.002, seed=done, ignore_eos=True, speculate=False

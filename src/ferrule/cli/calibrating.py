@@ -13,7 +13,12 @@ Text = Annotated[
 ]
 Tokens = Annotated[
     int | None,
-    typer.Option(metavar="N", min=1, max=1 << 21, help=f"The most tokens to calibrate on: {TOKENS:,} by default."),
+    typer.Option(
+        metavar="N",
+        min=1,
+        max=1 << 21,
+        help=f"The most tokens to calibrate on, in windows of 512: {TOKENS:,} by default.",
+    ),
 ]
 
 

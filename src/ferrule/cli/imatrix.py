@@ -16,7 +16,7 @@ def imatrix(model: Model, output: Output, text: Text = None, tokens: Tokens = No
     name, content, cores = parse(model), calibration_text(text, output), thread_count(threads)
     with open_source(original(name), name.title) as source:
         check_destination(output, source.files)
-        with open_workshop(source, cores) as workshop:
+        with open_workshop(source, output, cores) as workshop:
             dataset = text.name if text else "written by the model"
             matrices, count = write_importance(workshop, output, content, dataset, tokens or TOKENS)
     print(f"{output}: {matrices} matrices, measured on {count:,} tokens")

@@ -181,7 +181,7 @@ def _step(source: Source, request: Request, name: str, site: Site | None) -> Ste
         given = request.importance
         problem = f"{given.path} has none for it" if given else "add --calibrate, or --imatrix FILE"
         if request.calibrated and not given:
-            problem = "text does not pass through it, so give it another type with --tensor-type"
+            problem = "calibration does not reach it, so give it another type with --tensor-type"
         raise Error(f"Tensor {name!r} would be {kind}, which is useless without importance data: {problem}.")
     return Step(name, shape, wanted, kind, importance=importance)
 

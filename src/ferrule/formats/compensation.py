@@ -24,6 +24,7 @@ from ferrule.formats.encoders.grids import rounded_together
 from ferrule.formats.tensor_types import TensorType
 
 Floats = NDArray[np.float32]
+BYTES_A_PAIR_OF_COLUMNS = 12  # H, its inverse root and the kernel's table are held at once
 _STRIPS = 32  # of rows. More would pass on more error, and leave fewer rows for the threads to share.
 
 
@@ -68,20 +69,23 @@ def residual_weights(moment: Floats) -> Floats:
     return np.square(_root(moment, order).diagonal()[::-1])
 
 
-def _spread(inverse_root: Floats, step: int) -> tuple[Floats, Floats]:
-    """Turn an inverse root into the share of i's residual that j takes on. Also gives each residual's weight."""
-    weights = np.empty(len(inverse_root), np.float32)
+def _spread(part: Floats, first: int, step: int) -> Floats:
+    """Turn rows of an inverse root, from `first` on, into the share of i's residual that j takes on.
+
+    Those within a step take on nothing from each other. Returns the weight of each residual.
+    """
     if step == 1:
-        weights[:] = inverse_root.diagonal() ** -2
-        inverse_root /= -inverse_root.diagonal()[:, None].copy()
-        np.fill_diagonal(inverse_root, 0)
-        return inverse_root, weights
-    for start in range(0, len(inverse_root), step):
-        own, later = slice(start, start + step), slice(start + step, None)
-        root = np.linalg.inv(inverse_root[own, own])
-        weights[own], inverse_root[own, own] = np.square(root).sum(axis=1), 0
-        inverse_root[own, later] = -root @ inverse_root[own, later]
-    return inverse_root, weights
+        diagonal = part.diagonal(first).copy()
+        part /= -diagonal[:, None]
+        np.fill_diagonal(part[:, first:], 0)
+        return diagonal**-2
+    weights = []
+    for start in range(0, len(part), step):
+        own, later = np.split(part[start : start + step, first + start :], [step], axis=1)
+        root = np.linalg.inv(own)
+        own[:], later[:] = 0, -root @ later
+        weights.append(np.square(root).sum(axis=1))
+    return np.concatenate(weights)
 
 
 class Columns:
@@ -105,10 +109,14 @@ class Columns:
     @cached_property
     def tables(self) -> tuple[Floats, Floats]:
         """The kernel's importance and spread."""
-        spread, weights = _spread(self._inverse_root.copy(), self.grouping.step)
-        turn_of = np.argsort(self.turns)
-        panels = spread.take(turn_of, axis=0).take(turn_of, axis=1).reshape(len(spread), -1, PANEL).swapaxes(0, 1)
-        return weights[turn_of], np.ascontiguousarray(panels)
+        turn_of, width = np.argsort(self.turns), len(self.turns)
+        weights, panels = np.empty(width, np.float32), np.empty((width // PANEL, width, PANEL), np.float32)
+        for start in range(0, width, self.grouping.block):
+            own = slice(start, start + self.grouping.block)
+            part, turns = self._inverse_root[own].copy(), turn_of[own] - start
+            weights[own] = _spread(part, start, self.grouping.step)[turns]
+            panels[:, own] = part[turns].take(turn_of, axis=1).reshape(len(part), -1, PANEL).swapaxes(0, 1)
+        return weights, panels
 
 
 def quantize_rows(
@@ -134,7 +142,7 @@ def quantize_rows(
     else:
         order = np.argsort(-outputs.diagonal(), kind="stable")
         strip = jit.WIDEST_VECTOR * max(rows // (_STRIPS * jit.WIDEST_VECTOR), 1)
-        shares, _ = _spread(_inverse_root(outputs, order), strip)
+        _spread(shares := _inverse_root(outputs, order), 0, strip)
         x = x[order]
         for start in range(0, rows, strip):
             own = slice(start, start + strip)
