@@ -67,18 +67,22 @@ def test_a_long_text_is_sampled_from_end_to_end():
     assert texts.spread_over([[n] for n in range(100)], 4) == [[0], [25], [50], [75]]
 
 
-def test_experts_that_see_no_token_stay_near_their_weights(family, tmp_path):
-    base = family("qwen3moe")
-    (text := tmp_path / "text.txt").write_text("a" * 600)
-    invoke("imatrix", base, imatrix := tmp_path / "imatrix.gguf", "--text", text)
-    invoke("convert", base, out := tmp_path / "out.gguf", "--type", "Q4_0", "--text", text)
-    with ferrule.gguf.open(imatrix) as counts, ferrule.gguf.open(base) as full, ferrule.gguf.open(out) as file:
-        unseen = [(n, counts.tensors[f"{n}.counts"].numpy()[:, 0] == 0) for n in full.tensors if "_exps" in n]
-        assert all(experts.any() for _, experts in unseen)
-        for name, experts in unseen:
-            weights, kind = full.tensors[name].numpy()[experts], file.tensors[name].type
-            plain = ferrule.dequantize(ferrule.quantize(weights, kind), kind)
-            assert (file.tensors[name].numpy()[experts] - weights).std() < 1.2 * (plain - weights).std()
+def test_an_expert_that_saw_no_token_is_no_worse_than_a_plain_one(family, text, divergence, tmp_path):
+    def routed(path, name, bias):
+        """With the first expert of each layer always chosen, or never."""
+        with ferrule.gguf.open(path) as file:
+            biases = {n: np.float32([bias, 0, 0, 0, 0]) for n in file.tensors if n.endswith("gate_inp.bias")}
+            ferrule.gguf.write(tmp_path / name, file.typed_metadata, file.tensors | biases)
+        return tmp_path / name
+
+    never, options = routed(family("gpt-oss"), "never.gguf", -100), ("--type", "F32", "--tensor-type", "*_exps*t=Q4_0")
+    invoke("imatrix", never, imatrix := tmp_path / "imatrix.gguf", "--text", text, "--tokens", 2048, *ONE_THREAD)
+    with ferrule.gguf.open(imatrix) as file:
+        assert file.tensors["blk.1.ffn_up_exps.weight.counts"].numpy()[0] == 0
+    invoke("convert", never, own := tmp_path / "own.gguf", *options, "--text", text, "--tokens", 2048, *ONE_THREAD)
+    invoke("convert", never, plain := tmp_path / "plain.gguf", *options)
+    base, own, plain = (routed(each, f"always-{each.name}", 100) for each in (never, own, plain))
+    assert divergence(base, own) < divergence(base, plain)
 
 
 def test_a_text_gives_the_same_file_however_it_was_saved(family, text, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.command_line import invoke
-from support.models import seeded_llama
+from support.models import mean_kl, seeded_llama
 
 import ferrule
 from ferrule.calibration import sizing
@@ -35,22 +35,23 @@ def test_the_choice_fits_and_no_single_step_more_would(seed, share):
         assert sum(o.nbytes for o in others) > budget - 32 or sum(o.divergence for o in others) >= harm * (1 - 1e-9)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen3moe"])
-def test_the_survey_foretells_the_divergence_of_each_matrix(family, name, text, divergence, tmp_path):
-    base = family(name)
+@pytest.mark.parametrize("name", ["qwen3", "qwen35", "gpt-oss"])
+def test_the_survey_foretells_the_divergence_that_noise_in_a_matrix_causes(family, name, text, tmp_path):
+    base, random, spread = family(name), np.random.default_rng(0), 1e-3
     with open_source(base) as source, open_workshop(source, None, 1) as workshop:
-        subject, folder = workshop.subject(text.read_text("utf-8"), 4096)
-        for step in (survey := Survey(subject, folder)).steps():
-            step.run()
-        names = [name for name in subject.uses if name.startswith(("blk.2.attn_q.", "blk.3.ffn_down", "output."))]
-        foretold = {
-            name: sizing.divergences(subject.uses[name][0].weight, survey.of(name), 1)[sizing.candidates(32)[0]]
-            for name in names
-        }
-    for name, expected in foretold.items():
-        options = "--type", "F32", "--tensor-type", f"{name}=Q4_0", "--text", text, "--tokens", 4096, "--threads", 1
-        invoke("convert", base, tmp_path / "one.gguf", *options)
-        assert 0.5 < divergence(base, tmp_path / "one.gguf") / expected < 2, name
+        subject, folder = workshop.subject(text.read_text("utf-8"), 1024)
+        workshop.run("Measuring", (survey := Survey(subject, folder)).steps())
+        names = [name for name in subject.uses if name.startswith(("blk.3.ffn_up", "blk.3.ffn_down", "output."))]
+        foretold = {name: spread**2 / 2 * survey.of(name).stakes.sum() / 1024 for name in names}
+    assert len(foretold) == 3
+    with ferrule.gguf.open(base) as file, ferrule.LLM(base, threads=1) as full:
+        for name, expected in foretold.items():
+            weights = file.tensors[name].numpy()
+            noisy = {name: weights + spread * random.standard_normal(weights.shape, np.float32)}
+            ferrule.gguf.write(tmp_path / "noisy.gguf", file.typed_metadata, file.tensors | noisy)
+            with ferrule.LLM(tmp_path / "noisy.gguf", threads=1) as llm:
+                found = np.mean([mean_kl(full.logits(ids), llm.logits(ids)) for ids in subject.windows.tolist()])
+            assert found == pytest.approx(expected, rel=0.3), name
 
 
 def test_a_size_is_kept_and_well_spent(family, text, divergence, tmp_path):

@@ -162,6 +162,8 @@ class Fitting:
 
         tokens = np.arange(self._subject.windows.size)
         typical = measure(tokens * ids.size + tokens % ids.size)[0] * (width / len(tokens))
+        if len(x.shape) > 1:  # the channels of one expert's hidden values have nothing to do with another's
+            typical = np.diag(np.full(width, typical.diagonal().mean()))
         for expert in range(weight_of(node).shape[0]):
             inputs, drift = measure(pairs := np.flatnonzero(chosen == expert))
             yield _Statistics(damped(inputs + typical, len(pairs) + width), drift)
