@@ -102,3 +102,11 @@ def test_outputs_that_cannot_be(batch, tmp_path):
         with pytest.raises(ferrule.Error, match=cause):
             batch(None, output=output)
     assert source.read_bytes() == before
+
+
+def test_results_in_version_1_of_the_format_are_kept(batch, tmp_path):
+    """The digests of a model and of a row are part of that format. This model could answer nothing anew."""
+    (model := tmp_path / "model.gguf").write_bytes(b"GGUF\3" + bytes(27))
+    result = {"id": "batch_req_v1_fbb7ad2a1d3e_a7c7bfd276039f34d587dff4", "custom_id": "a", "response": {"body": {}}}
+    (tmp_path / "out.jsonl").write_text(json.dumps(result) + "\n")
+    assert batch([b'{"custom_id": "a", "body": {"prompt": "Hello"}}'], model=model) == [result]

@@ -27,7 +27,7 @@ from ferrule.formats.tensor_types import TensorType
 from ferrule.graph import ops
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.ops import Weight
-from ferrule.layers.kernels import Derived
+from ferrule.layers.derived import Derived
 
 _TOKENS_AT_ONCE = 1024
 _WEIGHTS_AT_ONCE = 1 << 25

@@ -23,7 +23,7 @@ from ferrule.graph import build, ops
 from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.ops import Weight
-from ferrule.layers.kernels import Derived
+from ferrule.layers.derived import Derived
 
 # (gradient, *operands) -> a gradient for each of the first operands. Those of ids and parameters are None or left out.
 Backward = Callable[..., Sequence[Array | None]]

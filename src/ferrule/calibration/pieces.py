@@ -15,7 +15,7 @@ from ferrule.graph.batch import Batch, Run
 from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Graph, Tensor, in_order
 from ferrule.graph.ops import PAGE_TOKENS, Axis, Weight
-from ferrule.layers.kernels import RowRange
+from ferrule.layers.derived import RowRange
 from ferrule.layers.vocabulary import POSITIONS, SEGMENTS, TOKENS
 
 Array = NDArray[Any]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from ferrule import gguf
-from ferrule.layers.kernels import decoded
+from ferrule.layers.derived import decoded
 from ferrule.layers.weights import ModelFile
 from ferrule.models.codec import CodecFamily
 from ferrule.models.lazy import LazyTensor

@@ -17,7 +17,7 @@ from ferrule.convert.checkpoint import read_tensors
 from ferrule.formats.reals import F32, real_type
 from ferrule.graph.ops import Weight
 from ferrule.layers.adapters import EMBEDDING, LowRank
-from ferrule.layers.kernels import Derived
+from ferrule.layers.derived import Derived
 from ferrule.layers.settings import ModelSettings
 from ferrule.models.checkpoint import Config, setting
 from ferrule.models.family import LanguageFamily

@@ -10,7 +10,8 @@ from ferrule.graph import build
 from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.ops import Weight
-from ferrule.layers.kernels import constant, kernel_matrix, row_range
+from ferrule.layers.derived import constant, row_range
+from ferrule.layers.kernels import kernel_matrix
 from ferrule.layers.weights import Weights
 
 

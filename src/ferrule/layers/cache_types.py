@@ -7,7 +7,7 @@ import numpy as np
 from ferrule.formats.tensor_types import TensorType
 from ferrule.graph import build, ops
 from ferrule.graph.nodes import Tensor, in_order
-from ferrule.layers.kernels import constant
+from ferrule.layers.derived import constant
 
 _MOST_TURNED = 64  # channels at a time
 

@@ -8,7 +8,8 @@ from ferrule.graph import build
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.ops import Edges, Window
 from ferrule.layers.basic import biased, linear, scaled
-from ferrule.layers.kernels import Derived, constant, decoded, kernel_matrix, transposed_kernel_matrix
+from ferrule.layers.derived import Derived, constant, decoded
+from ferrule.layers.kernels import kernel_matrix, transposed_kernel_matrix
 from ferrule.layers.weights import Weights
 
 MOST_TAPS = 64

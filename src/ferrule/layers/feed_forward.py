@@ -7,7 +7,7 @@ from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
 from ferrule.layers.activations import gelu_tanh, sigmoid, silu
 from ferrule.layers.basic import adapted, linear, linear_parts, projections
-from ferrule.layers.kernels import constant
+from ferrule.layers.derived import constant
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.weights import Weights
 

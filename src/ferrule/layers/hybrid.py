@@ -7,8 +7,8 @@ from ferrule.layers.activations import sigmoid, silu, softplus
 from ferrule.layers.attention import WIDEST_HEAD
 from ferrule.layers.basic import biased, linear, linear_parts, plain_rms_norm, projections, rms_norm
 from ferrule.layers.convolution import CAUSAL, MOST_TAPS
+from ferrule.layers.derived import constant
 from ferrule.layers.feed_forward import swiglu
-from ferrule.layers.kernels import constant
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.weights import Weights
 

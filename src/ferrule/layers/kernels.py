@@ -4,70 +4,10 @@ A file holds a kernel as that matrix, which can be quantized, or in PyTorch's th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ferrule.formats.decode import dequantize
-from ferrule.formats.tensor_types import TENSOR_TYPES, TensorType
 from ferrule.graph.ops import Weight
+from ferrule.layers.derived import F32, Array, Derived, decoded
 from ferrule.layers.weights import Weights
-
-Array = NDArray[Any]
-_F32 = TENSOR_TYPES["F32"]
-
-
-@dataclass(frozen=True, eq=False)
-class Derived:
-    """A weight that is computed from stored ones when a back end asks for it."""
-
-    name: str
-    shape: tuple[int, ...]
-    compute: Callable[[], Array]  # the numbers in `type`; or, if that is quantized, its bytes
-    type: TensorType = _F32
-    source: Weight | None = None
-
-    def raw(self) -> NDArray[np.uint8]:
-        dtype = np.uint8 if self.type.quantized else self.type.dtype
-        return np.ascontiguousarray(self.compute(), dtype).view(np.uint8).reshape(*self.shape[:-1], -1)
-
-    def release(self) -> None:
-        if self.source:
-            self.source.release()
-
-
-def decoded(weight: Weight) -> NDArray[np.float32]:
-    return dequantize(weight.raw(), weight.type).reshape(weight.shape)
-
-
-def constant(values: Array) -> Weight:
-    return Derived("a constant", values.shape, lambda: values)
-
-
-@dataclass(frozen=True, eq=False)
-class RowRange:
-    source: Weight
-    rows: slice
-    name: str
-    shape: tuple[int, ...]
-    type: TensorType
-
-    def raw(self) -> NDArray[np.uint8]:
-        return self.source.raw()[..., self.rows, :]
-
-    def release(self) -> None:
-        self.source.release()
-
-
-def row_range(matrix: Weight, rows: slice | None) -> Weight:
-    """Of a matrix, or of each expert's."""
-    if rows is None:
-        return matrix
-    return RowRange(
-        matrix, rows, matrix.name, (*matrix.shape[:-2], rows.stop - rows.start, matrix.shape[-1]), matrix.type
-    )
 
 
 def as_matrix(
@@ -85,7 +25,7 @@ def as_matrix(
         return arrange(values if stored.shape == torch_shape else values.T)
 
     return weights.matrix(
-        name, Derived(stored.name, shape, compute, _F32 if stored.type.quantized else stored.type, stored)
+        name, Derived(stored.name, shape, compute, F32 if stored.type.quantized else stored.type, stored)
     )
 
 

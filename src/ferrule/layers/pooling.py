@@ -6,7 +6,7 @@ from ferrule.graph import build
 from ferrule.graph.nodes import Graph, Tensor
 from ferrule.layers.activations import sigmoid, tanh
 from ferrule.layers.basic import biased, linear
-from ferrule.layers.kernels import constant, decoded
+from ferrule.layers.derived import constant, decoded
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.weights import Weights
 

@@ -11,7 +11,7 @@ from ferrule.layers.activations import tanh
 from ferrule.layers.basic import linear
 from ferrule.layers.chain import Chain, signal
 from ferrule.layers.convolution import CENTRED, convolve, depthwise, stride_of, upsample
-from ferrule.layers.kernels import constant, decoded
+from ferrule.layers.derived import constant, decoded
 from ferrule.layers.weights import Weights
 
 _DILATIONS = 1, 3, 9

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ferrule.graph import build
 from ferrule.graph.nodes import Tensor
 from ferrule.layers.basic import layer_norm, rms_norm
-from ferrule.layers.kernels import constant
+from ferrule.layers.derived import constant
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.vocabulary import embed, positions, segments
 from ferrule.layers.weights import Weights

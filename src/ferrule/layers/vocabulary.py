@@ -6,7 +6,7 @@ from ferrule.graph.nodes import Tensor
 from ferrule.layers.activations import tanh
 from ferrule.layers.adapters import EMBEDDING
 from ferrule.layers.basic import adapted, times, unadapted
-from ferrule.layers.kernels import constant, decoded
+from ferrule.layers.derived import constant, decoded
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.weights import Weights
 

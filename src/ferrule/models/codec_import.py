@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ferrule.base.errors import Error
 from ferrule.graph.ops import Weight
-from ferrule.layers.kernels import Derived, decoded
+from ferrule.layers.derived import Derived, decoded
 
 # Regular expressions and their replacements, applied in turn. None drops the tensor.
 Renames = Mapping[str, str | Callable[[re.Match[str]], str] | None]

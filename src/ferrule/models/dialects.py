@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ferrule import gguf
 from ferrule.formats.tensor_types import TENSOR_TYPES
 from ferrule.graph.ops import Weight
-from ferrule.layers.kernels import Derived
+from ferrule.layers.derived import Derived
 from ferrule.layers.settings import Settings
 from ferrule.models.language.gpt_oss import mxfp4_blocks
 

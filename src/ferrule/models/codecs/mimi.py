@@ -16,7 +16,7 @@ from ferrule.layers.chain import Chain, Link, signal
 from ferrule.layers.codebooks import Quantizer, Space, plain_codebooks
 from ferrule.layers.codec_transformer import Attending, transformer
 from ferrule.layers.convolution import CAUSAL, Padding, convolve, upsample_depthwise
-from ferrule.layers.kernels import Derived, decoded
+from ferrule.layers.derived import Derived, decoded
 from ferrule.layers.settings import Settings
 from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting

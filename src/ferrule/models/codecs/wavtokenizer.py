@@ -12,7 +12,7 @@ from ferrule.layers.chain import Chain, signal
 from ferrule.layers.codebooks import Quantizer, plain_codebooks
 from ferrule.layers.codec_transformer import Attending, feed_forward
 from ferrule.layers.convolution import CENTRED, Padding, convolve, depthwise, group_norm
-from ferrule.layers.kernels import constant
+from ferrule.layers.derived import constant
 from ferrule.layers.settings import Settings
 from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting

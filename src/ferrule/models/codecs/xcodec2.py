@@ -13,7 +13,7 @@ from ferrule.layers.chain import signal
 from ferrule.layers.codebooks import Codebook, Quantizer, Space
 from ferrule.layers.codec_transformer import Attending, transformer
 from ferrule.layers.convolution import CENTRED, convolve
-from ferrule.layers.kernels import constant
+from ferrule.layers.derived import constant
 from ferrule.layers.settings import Settings
 from ferrule.layers.weights import Weights
 from ferrule.models.checkpoint import Config, require, setting, setting_list

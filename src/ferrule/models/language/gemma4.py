@@ -11,7 +11,7 @@ from ferrule.graph.nodes import Tensor
 from ferrule.layers import feed_forward
 from ferrule.layers.attention import Heads, cached, merged, positioned, slides, window_of
 from ferrule.layers.basic import adapted, linear, plain_rms_norm, rms_norm, times
-from ferrule.layers.kernels import constant
+from ferrule.layers.derived import constant
 from ferrule.layers.rotary import local_rotary, rotary
 from ferrule.layers.settings import ModelSettings
 from ferrule.layers.stack import stack

@@ -12,7 +12,7 @@ from ferrule.graph import build
 from ferrule.graph.nodes import Graph
 from ferrule.layers.chain import signal
 from ferrule.layers.codebooks import Codebook, Quantizer, Space
-from ferrule.layers.kernels import constant, decoded
+from ferrule.layers.derived import constant, decoded
 from ferrule.runtime.codecs.passes import Passes
 
 Floats = NDArray[np.float32]
