@@ -12,6 +12,7 @@ from ferrule.calibration import sizing
 from ferrule.calibration.survey import Survey
 from ferrule.calibration.workshop import open_workshop
 from ferrule.convert.source import open_source
+from ferrule.formats.tensor_types import tensor_type
 
 
 @given(st.integers(0, 1000), st.floats(0, 1.2))
@@ -100,3 +101,19 @@ def test_wide_rows_get_small_types_and_trained_experts_stay(family, text, tmp_pa
         "*_exps.weight=MXFP4",
     )
     assert invoke("convert", source, tmp_path / "out.gguf", "--size", "1GB", *options).stdout.count("MXFP4") == 12
+
+
+def test_a_matrix_with_an_outlying_input_gets_short_blocks(text, tmp_path):
+    seeded_llama(tmp_path / "wide", hidden_size=256, intermediate_size=256, num_attention_heads=8)
+    invoke("convert", tmp_path / "wide", plain := tmp_path / "plain.gguf", "--type", "F32")
+    with ferrule.gguf.open(plain) as file:  # the same model, with one channel a hundred times as large
+        gains = np.float32([100, *[1] * 255])
+        moved = {
+            f"blk.0.ffn_{name}.weight": by for name, by in (("norm", gains), ("up", 1 / gains), ("gate", 1 / gains))
+        }
+        moved = {name: file.tensors[name].numpy() * by for name, by in moved.items()}
+        ferrule.gguf.write(base := tmp_path / "base.gguf", file.typed_metadata, file.tensors | moved)
+    options = "--size", plain.stat().st_size * 5 // 32, "--text", text, "--tokens", 512, "--threads", 1, "--dry-run"
+    lines = invoke("convert", base, tmp_path / "out.gguf", *options).stdout.splitlines()[:-1]
+    blocks = {line.split()[0]: tensor_type(line.split()[-2]).block_size for line in lines}
+    assert [blocks[f"blk.{layer}.ffn_up.weight"] for layer in (0, 1)] == [32, 256]

@@ -17,7 +17,7 @@ from ferrule.base.files import atomic_write
 from ferrule.base.progress import Step
 from ferrule.calibration.moments import Moment, Tokens, damped
 from ferrule.calibration.pieces import Array, Piece, is_sum
-from ferrule.calibration.sensitivity import gains
+from ferrule.calibration.sensitivity import evened, gains
 from ferrule.calibration.subject import Subject, weight_of, work
 from ferrule.calibration.survey import Survey
 from ferrule.calibration.walk import Walk, by_input
@@ -79,7 +79,7 @@ class Fitting:
     def _fit(self, group: list[Tensor]) -> None:
         weights = [weight_of(node) for node in group]
         found = [self._survey.of(weight.name) for weight in weights]
-        stakes = np.sum([each.stakes for each in found], axis=0)
+        stakes = evened(np.sum([each.stakes for each in found], axis=0))
         if isinstance(group[0].op, ops.Gather):
             each_expert = iter([_Statistics(found[0].inputs)])
         elif isinstance(group[0].op, ops.ExpertMatMul):

@@ -42,14 +42,17 @@ class Reverse:
             if isinstance(each.op, ops.Parameter)
         }
 
-    def __call__(self, values: Values, gradients: Values) -> Iterator[tuple[Tensor, Array]]:
-        """Yields each node's whole gradient. In `gradients`, those of the nodes give way to those of what they read."""
+    def __call__(self, values: Values, gradients: Values) -> Iterator[tuple[Tensor, Array, Sequence[Array | None]]]:
+        """Yields each node with its whole gradient, and what that adds to its operands'.
+
+        In `gradients`, those of the nodes give way to those of what they read.
+        """
         values = values | self._parameters
         for node, step in self._steps.items():
-            if node in gradients:
-                yield node, (gradient := gradients.pop(node))
-                given = operands(node)
-                for each, part in zip(given, step(gradient, *map(values.__getitem__, given)), strict=False):
+            if (gradient := gradients.pop(node, None)) is not None:
+                parts = step(gradient, *map(values.__getitem__, given := operands(node)))
+                yield node, gradient, parts
+                for each, part in zip(given, parts, strict=False):
                     if part is not None:
                         gradients[each] = gradients[each] + part if each in gradients else part
 

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ferrule.calibration.sensitivity import Sensitivity
+from ferrule.calibration.sensitivity import ACTIVATION_GROUPS, Sensitivity
 from ferrule.formats.decode import dequantize
 from ferrule.formats.encode import quantize
 from ferrule.formats.tensor_types import TENSOR_TYPES, TensorType
 from ferrule.graph.ops import Weight
 
-# Types that llama.cpp has long read. Those with blocks of 32 that others outdo are for rows that fit no others.
-_WIDE = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS Q4_K Q5_K Q6_K Q8_0 F16"
-_NARROW = "Q4_0 IQ4_NL Q4_1 Q5_0 Q5_1 Q8_0 F16"
+# Those that llama.cpp has long read. The types with blocks of 32 round weights worse, and activations better.
+_TYPES = (
+    "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS Q4_K Q4_0 IQ4_NL Q4_1 Q5_K Q5_0 Q5_1 Q6_K Q8_0"
+)
 _SAMPLED_ROWS = 64
 
 
@@ -25,7 +26,7 @@ class Option(NamedTuple):
 
 def candidates(row: int) -> list[TensorType]:
     """The smallest first."""
-    return [TENSOR_TYPES[name] for name in (_NARROW if row % 256 else _WIDE).split() if row % 32 == 0 or name == "F16"]
+    return [kind for name in (*_TYPES.split(), "F16") if row % (kind := TENSOR_TYPES[name]).block_size == 0]
 
 
 def divergences(weight: Weight, sensitivity: Sensitivity, threads: int) -> dict[TensorType, float]:
@@ -34,12 +35,12 @@ def divergences(weight: Weight, sensitivity: Sensitivity, threads: int) -> dict[
     drawn = np.searchsorted(np.cumsum(sensitivity.rows), marks).clip(max=len(sensitivity.rows) - 1)
     rows = dequantize(weight.raw().reshape(len(sensitivity.rows), -1)[drawn], weight.type)
     weight.release()
-    found = {}
+    found, of_activations = {}, dict(zip(ACTIVATION_GROUPS, sensitivity.activations, strict=True))
     for kind in candidates(rows.shape[1]):
         errors = np.square(rows - dequantize(quantize(rows, kind, sensitivity.columns, threads=threads), kind))
         # Feedback enlarges the weights that are yet to be rounded, which tells at two bits and fewer.
         growth = 1 + 2 * errors.sum() / (np.square(rows).sum() or 1)
-        found[kind] = float(growth * (errors @ sensitivity.columns).mean() / 2)
+        found[kind] = float(growth * (errors @ sensitivity.columns).mean() / 2 + of_activations.get(kind.block_size, 0))
     return found
 
 

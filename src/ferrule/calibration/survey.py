@@ -25,6 +25,7 @@ from ferrule.graph.nodes import Tensor
 from ferrule.runtime.placement.units import layers_of
 
 _LOGITS_AT_ONCE = 1 << 24
+_WINDOWS_A_ROUNDING = 16  # the cost of rounding activations is one number, which few tokens tell
 
 
 class Survey:
@@ -102,9 +103,11 @@ class Survey:
             gradients = {node: incoming.window(node, window)[rows] for node in given}
             if result in nodes:
                 gradients[result] = _noise(values[result], (window, rows.start), of_logits=subject.generates)
-            for node, gradient in reverse(values, gradients):
+            for node, gradient, parts in reverse(values, gradients):
                 if node in tallies:
                     tallies[node].add(gradient, *(values[each] for each in node.inputs))
+                    if parts and parts[0] is not None and window % _WINDOWS_A_ROUNDING == 0:
+                        tallies[node].add_rounding(values[node.inputs[0]], parts[0])
             return [gradients[node] for node in handed_on]
 
         # The output layer takes each token by itself, and a window's logits can be the largest arrays of all.
