@@ -73,6 +73,7 @@ def draw():
             axes.annotate(name, (size, kl), (6, 4), textcoords="offset points", fontsize=8)
     axes.set(xlabel="File size (MB)", ylabel="Mean KL divergence (lower is better)", yscale="log", xmargin=0.12)
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("{x:g}")
     axes.grid(alpha=0.3, which="both")
     axes.legend()
     figure.savefig(args.plot)
