@@ -7,6 +7,7 @@ import json
 import os
 import re
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -62,6 +63,21 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+@contextlib.contextmanager
+def taking_turns(lock_file: Path, activity: str) -> Iterator[None]:
+    """For one process at a time. Another says what it is waiting for."""
+    import filelock
+
+    lock = filelock.FileLock(lock_file)
+    try:
+        held = lock.acquire(blocking=False)
+    except filelock.Timeout:
+        print(f"Waiting for another process that is {activity}.", file=sys.stderr)
+        held = lock.acquire()
+    with held:
+        yield
 
 
 def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import filelock
 
-from ferrule.base.files import UNUSED_SECONDS, Stamp, home
+from ferrule.base.files import UNUSED_SECONDS, Stamp, home, taking_turns
 from ferrule.base.version import __version__
 
 _log = logging.getLogger(__name__)
@@ -52,7 +52,8 @@ class ModelFolder:
         self._begun = True
         self._mark.touch()
         for other in _folders_in(self.path.parent, but=self.path):
-            with contextlib.suppress(filelock.Timeout, OSError), _lock(other).acquire(blocking=False):
+            lock = filelock.FileLock(_lock_file(other))
+            with contextlib.suppress(filelock.Timeout, OSError), lock.acquire(blocking=False):
                 if not _is_unfinished(other):
                     delete(other)
 
@@ -71,12 +72,7 @@ def model_folder(files: list[Path], job: object) -> Iterator[ModelFolder]:
     """For one process at a time."""
     path = home() / "calibration" / digest(__version__, [Stamp.of(file, file.stat()) for file in files])
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        held = (lock := _lock(path)).acquire(blocking=False)
-    except filelock.Timeout:
-        _log.warning("Waiting for another process that is calibrating this model.")
-        held = lock.acquire()
-    with held:
+    with taking_turns(_lock_file(path), "calibrating this model"):
         path.mkdir(exist_ok=True)
         for left_over in path.rglob(".*.partial"):
             left_over.unlink()
@@ -93,8 +89,8 @@ def delete(folder: Path) -> None:
     shutil.rmtree(folder.rename(folder.with_name(secrets.token_hex(16))))
 
 
-def _lock(folder: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(folder.with_suffix(".lock"))
+def _lock_file(folder: Path) -> Path:
+    return folder.with_suffix(".lock")
 
 
 def _folders_in(parent: Path, but: Path | None = None) -> list[Path]:

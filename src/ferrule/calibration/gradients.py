@@ -23,7 +23,7 @@ from ferrule.graph import build, ops
 from ferrule.graph.expression import Expression
 from ferrule.graph.nodes import Tensor
 from ferrule.graph.ops import Weight
-from ferrule.layers.derived import Derived
+from ferrule.layers.derived import Derived, decoded
 
 # (gradient, *operands) -> a gradient for each of the first operands. Those of ids and parameters are None or left out.
 Backward = Callable[..., Sequence[Array | None]]
@@ -36,7 +36,7 @@ class Reverse:
     def __init__(self, nodes: Sequence[Tensor], backend: Backend, threads: int) -> None:
         self._steps = {node: backward(node, backend, threads) for node in reversed(nodes)}
         self._parameters = {
-            each: np.resize(dequantize(each.op.weight.raw(), each.op.weight.type), each.shape)
+            each: np.resize(decoded(each.op.weight), each.shape)
             for node in nodes
             for each in node.inputs
             if isinstance(each.op, ops.Parameter)

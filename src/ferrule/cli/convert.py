@@ -80,7 +80,7 @@ def convert(
             plan = make_plan(source, request)
             if not dry_run:
                 write_converted(source, plan, output, progress=f"Converting to {request.file_type}", threads=cores)
-        written = size_text(file_size(source, plan))
+        written = size_text(file_size(source, plan) if dry_run else output.stat().st_size)
     if dry_run:
         print_table((step.name, list(step.shape), step.type.name, step.nbytes) for step in plan.steps)
     for remark in plan.remarks:

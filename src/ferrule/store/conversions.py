@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from ferrule.base.files import home
+from ferrule.base.files import home, taking_turns
 from ferrule.formats.file_types import FileType, file_type
 from ferrule.store import records
 from ferrule.store.model import Entry, Model, Progress
@@ -54,20 +54,12 @@ def entries() -> Iterator[Entry]:
 
 
 def _convert(checkpoint: Path, kind: FileType, title: str, path: Path) -> None:
-    import filelock
-
     from ferrule.convert.conversion import write_converted
     from ferrule.convert.plan import Request, make_plan
     from ferrule.convert.source import open_source
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path.parent / "lock")
-    try:
-        held = lock.acquire(blocking=False)
-    except filelock.Timeout:
-        print(f"Waiting for another process that is converting {title}.", file=sys.stderr)
-        held = lock.acquire()
-    with held:
+    with taking_turns(path.parent / "lock", f"converting {title}"):
         if path.is_file():
             return
         # With the lock held, partial files can only be those of a process that was killed.
